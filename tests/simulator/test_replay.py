@@ -1,4 +1,5 @@
 import itertools
+import shutil
 from dataclasses import replace
 from typing import get_args
 
@@ -8,14 +9,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 from safetensors import safe_open
 
-from support.families import family_folder
+from support.families import edit_config, family_folder
 from support.placement import prompt
 from warmfleet.cache.reuse_hints import END_TURN, TOOL_USE, UNFINISHED
 from warmfleet.core.errors import ConfigError
 from warmfleet.models import open_checkpoint
 from warmfleet.models.quantization import Quantization
 from warmfleet.models.registry import parse_config
-from warmfleet.models.sizes import WORKING_BYTES, count_weight_bytes
+from warmfleet.models.sizes import WORKING_BYTES, count_weight_bytes, estimate_rank
 from warmfleet.simulator.options import SimulationOptions, Workload
 from warmfleet.simulator.replay import replay
 from warmfleet.simulator.sizing import (
@@ -135,16 +136,23 @@ def test_the_clairvoyant_bound_is_the_best_of_all_choices(names, capacity):
 def test_blocks_follow_from_the_models_shape():
     weight_bytes, token_bytes = 2 * 8_030_261_248, 128 * 1024  # Llama 3 8B's known figures
     wanted = (72 * GIB - weight_bytes - WORKING_BYTES) // (512 * token_bytes)
-    assert blocks_that_fit(LLAMA_8B, 72 * GIB, 1, 512) == wanted
-    assert blocks_that_fit(LLAMA_8B, 72 * GIB, 2, 512) == pytest.approx(2 * wanted + 239, abs=2)
-    assert (
-        blocks_that_fit(
-            replace(LLAMA_8B, quantization=Quantization("fp8", (128, 128))), 72 * GIB, 1, 512
-        )
-        > wanted
-    )
+    whole = estimate_rank(LLAMA_8B, 1, 512)
+    assert blocks_that_fit(whole, 72 * GIB) == wanted
+    half = estimate_rank(LLAMA_8B, 2, 512)
+    assert blocks_that_fit(half, 72 * GIB) == pytest.approx(2 * wanted + 239, abs=2)
+    in_fp8 = replace(LLAMA_8B, quantization=Quantization("fp8", (128, 128)))
+    assert blocks_that_fit(estimate_rank(in_fp8, 1, 512), 72 * GIB) > wanted
     with pytest.raises(ConfigError, match=r"15\.0 GiB for weights"):
-        blocks_that_fit(LLAMA_8B, 16 * GIB, 1, 512)
+        blocks_that_fit(whole, 16 * GIB)
+
+
+def test_a_checkpoints_own_head_takes_its_room_in_each_block(tmp_path):
+    folder = shutil.copytree(family_folder("glm-4.5"), tmp_path / "model")
+    num_blocks = []
+    for num_heads in (0, 1):
+        edit_config(folder, num_nextn_predict_layers=num_heads)
+        num_blocks.append(tier_blocks(SimulationOptions(model=str(folder), host_cache_gb=1), 16)[0])
+    assert 1.5 < num_blocks[0] / num_blocks[1] < 1.6  # a third layer, and a state
 
 
 @pytest.mark.parametrize("name", ["gemma-4", "gemma-4-moe", "gpt-oss", "qwen3.5-moe"])
@@ -157,7 +165,8 @@ def test_the_weights_are_counted_from_the_config_alone(name):
 
 
 def test_an_fp8_cache_doubles_the_pool():
-    blocks = [blocks_that_fit(LLAMA_8B, 72 * GIB, 1, 512, kind) for kind in ("auto", "fp8")]
+    ranks = [estimate_rank(LLAMA_8B, 1, 512, kind) for kind in ("auto", "fp8")]
+    blocks = [blocks_that_fit(rank, 72 * GIB) for rank in ranks]
     assert blocks[1] // 2 == blocks[0]
 
 
@@ -220,7 +229,7 @@ def test_tiers_are_sized_in_gib_from_the_model():
     host, disk = tier_blocks(SimulationOptions(**sizes), 16)
     config = open_checkpoint(folder).config
     budget = GIB + WORKING_BYTES + count_weight_bytes(config, 1)
-    assert host == disk // 4 == blocks_that_fit(config, budget, 1, 16)
+    assert host == disk // 4 == blocks_that_fit(estimate_rank(config, 1, 16), budget)
 
 
 @pytest.mark.parametrize(

@@ -24,7 +24,7 @@ from warmfleet.workers.start.build import build_runner
 
 SEQS = {"max_num_seqs": 8}
 HIDDEN = SHAPE["hidden_size"]
-_OUTWARD = re.compile(r"(o_proj|out_proj|down_proj)(\.weight|[._]bias)?$")
+_OUTWARD = re.compile(r"(o_proj|out_proj|down_proj|wo_b|w2)(\.weight|[._]bias)?$")
 
 
 def _noise(seed, *shape):
@@ -129,6 +129,57 @@ class Mtp(_PlainHead):
         joined = torch.cat(normed, 1) @ self._joiner.T
         state = self._layer(inputs_embeds=joined[None]).last_hidden_state[0, -1]
         return self._model.lm_head(state), state
+
+
+class StreamsMtp(_PlainHead):
+    """Writes a DeepSeek V4 with its MTP head, whose state is all the residual streams."""
+
+    def __init__(self, folder, seed=2, **changes):
+        self.folder = write_quiet(folder, "deepseek-v4", **changes)
+        self.options = {}
+        self._model = _load(folder)
+        stored = load_file(folder / "model.safetensors")
+        final_norm = stored["model.norm.weight"] + (0.03 * _noise(1, HIDDEN)).bfloat16()
+        layer_keys = {"num_hidden_layers": 1, "compress_ratios": [0], "num_hash_layers": 0}
+        with tempfile.TemporaryDirectory() as own:
+            write_quiet(Path(own), "deepseek-v4", **changes | layer_keys)
+            edit_tensors(Path(own), lambda each: each.update({"model.norm.weight": final_norm}))
+            self._layer = _load(own).model
+            layer = load_file(Path(own) / "model.safetensors")
+
+        self._weights = {
+            "e_proj": 0.2 * torch.eye(HIDDEN) + 0.002 * _noise(seed, HIDDEN, HIDDEN),
+            "h_proj": 0.003 * _noise(seed + 1, HIDDEN, HIDDEN),
+            "enorm": 1 + 0.05 * _noise(4, HIDDEN),
+            "hnorm": 1 + 0.3 * _noise(5, HIDDEN),
+        }
+        head = {f"mtp.0.{key}.weight": each.clone() for key, each in self._weights.items()}
+        for key, each in layer.items():
+            name = key.removeprefix("model.").removeprefix("layers.0.")
+            name = name.replace("hc_head.hc_", "hc_head_").replace("attn.norm.", "attn.kv_norm.")
+            if not name.startswith(("embed", "head.")):
+                head[f"mtp.0.{name}"] = each
+        edit_tensors(folder, lambda tensors: tensors.update(head))
+
+    @staticmethod
+    def _run(model, tokens):
+        """Returns a model's normed output, and the streams that its last layer left."""
+        left = []
+        with model.hc_head.register_forward_pre_hook(lambda _, inputs: left.extend(inputs)):
+            return model(tokens[None]).last_hidden_state[0], left[0][0]
+
+    def states(self, tokens):
+        return self._run(self._model.model, tokens)[1]
+
+    def last(self, tokens, states):
+        eps = self._model.config.rms_norm_eps
+        weights = self._weights
+        embedded = _norm(self._model.get_input_embeddings()(tokens), weights["enorm"], eps)
+        streams = _norm(states, weights["hnorm"], eps) @ weights["h_proj"].T
+        streams += (embedded @ weights["e_proj"].T)[:, None]
+        with self._layer.layers[0].register_forward_pre_hook(lambda *_: (streams[None],)):
+            normed, left = self._run(self._layer, tokens)
+        return self._model.lm_head(normed[-1]), left[-1]
 
 
 class Eagle(_PlainHead):
@@ -304,8 +355,9 @@ def use_plain_torch(monkeypatch):
 
 
 def drop_head(tensors):
-    """Does to a GLM or DeepSeek of two layers what a trainer would."""
-    for name in [name for name in tensors if name.startswith("model.layers.2.")]:
+    """Does to a GLM or DeepSeek of two layers, or to a DeepSeek V4, what a trainer would."""
+    start = "mtp." if "mtp.0.norm.weight" in tensors else "model.layers.2."
+    for name in [name for name in tensors if name.startswith(start)]:
         del tensors[name]
 
 

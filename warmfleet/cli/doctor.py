@@ -28,10 +28,9 @@ def doctor(
 def _plan_for_gpus(options: DoctorOptions, gpu_bytes: int) -> None:
     """Prints how each GPU's memory would be spent, as far as the model's config tells."""
     from warmfleet.models import checkpoint_of
-    from warmfleet.models.heads import planned_head
+    from warmfleet.models.heads.choice import planned_head
     from warmfleet.models.shard import check_expert_parallel
     from warmfleet.models.sizes import WORKING_BYTES, estimate_rank
-    from warmfleet.workers.runner.head import estimate_with_head
     from warmfleet.workers.runner.startup import DEFAULT_BLOCK_SIZE
     from warmfleet.workers.start.build import check_model
 
@@ -44,14 +43,10 @@ def _plan_for_gpus(options: DoctorOptions, gpu_bytes: int) -> None:
     if num_expert_holders > 1:
         check_expert_parallel(checkpoint.config, num_expert_holders, num_ranks)
     block_size = options.block_size or DEFAULT_BLOCK_SIZE
-    rank = estimate_rank(
-        checkpoint.config, num_ranks, block_size, options.kv_cache_dtype, num_expert_holders
-    )
     head = planned_head(options, checkpoint)
-    if head is not None:
-        kv_dtype = options.kv_cache_dtype
-        of_layer = estimate_rank(head.layer, num_ranks, block_size, kv_dtype, num_expert_holders)
-        rank = estimate_with_head(rank, head, of_layer)
+    rank = estimate_rank(
+        checkpoint.config, num_ranks, block_size, options.kv_cache_dtype, num_expert_holders, head
+    )
     budget = int(gpu_bytes * options.gpu_memory_utilization)
     num_blocks = rank.blocks_that_fit(budget)
     longest = rank.layout.groups.capacity(num_blocks - 1, block_size, max_model_len)

@@ -312,6 +312,7 @@ class ModelConfig:
     norm_eps: float
     tied_embeddings: bool = False
     may_overflow_float16: bool = False  # in its residual stream
+    num_streams: int = 0  # of a model that has hyper-connections in place of one residual stream
     layer_input_size: int = 0  # of the embedding that each layer has of its own, if any
     dtype: str = "bfloat16"  # what the checkpoint was saved to compute in
     quantization: Quantization | None = None
@@ -346,6 +347,11 @@ class ModelConfig:
     @property
     def num_layers(self) -> int:
         return len(self.layers)
+
+    @property
+    def state_size(self) -> int:
+        """The floats that the last layer leaves for a token, in all its residual streams."""
+        return self.hidden_size * max(1, self.num_streams)
 
     @property
     def last_mixer_layer(self) -> int:

@@ -1,8 +1,9 @@
 """Estimates what a model takes on a GPU, from its config alone."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from warmfleet.models.config import AttentionShape, LayerShape, ModelConfig
+from warmfleet.models.heads.base import HeadLayout, PlannedHead
 from warmfleet.models.layout import BlockLayout, block_layout
 from warmfleet.models.shard import Shard, check_tensor_parallel
 
@@ -30,12 +31,24 @@ def estimate_rank(
     block_size: int,
     kv_dtype: str = "auto",
     num_expert_holders: int = 1,
+    head: PlannedHead | None = None,
 ) -> GpuEstimate:
     """Sizes one of a worker's `num_ranks`. Its experts may be spread over several workers."""
     check_tensor_parallel(config, num_ranks)
     item_bytes = 1 if kv_dtype == "fp8" else _ITEM_BYTES
     layout = block_layout(Shard(0, num_ranks).of(config), block_size, item_bytes)
-    return GpuEstimate(count_weight_bytes(config, num_ranks, num_expert_holders), layout)
+    weight_bytes = count_weight_bytes(config, num_ranks, num_expert_holders)
+    if head is None:
+        return GpuEstimate(weight_bytes, layout)
+
+    layer = estimate_rank(head.layer, num_ranks, block_size, kv_dtype, num_expert_holders)
+    place = HeadLayout.after(
+        layout.block_bytes, layout.groups, layer.layout, head.layer.state_size, _ITEM_BYTES
+    )
+    return GpuEstimate(
+        weight_bytes=weight_bytes + layer.weight_bytes + head.num_other_weights * _ITEM_BYTES,
+        layout=replace(layout, block_bytes=layout.block_bytes + place.num_bytes),
+    )
 
 
 def count_weight_bytes(config: ModelConfig, num_ranks: int, num_expert_holders: int = 1) -> int:

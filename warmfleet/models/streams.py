@@ -47,3 +47,8 @@ class Connection:
             eps=eps,
             num_rounds=1,
         )
+
+
+def adding_gates(num_streams: int) -> Floats:
+    """Returns the `post` and then the `comb` that add a branch to each stream, and mix none."""
+    return np.concatenate([np.ones(num_streams), np.eye(num_streams).ravel()], dtype=np.float32)

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from warmfleet.core.errors import ConfigError
 from warmfleet.core.options import Eviction
 from warmfleet.core.spec import FULL_ONLY, CacheGroups
-from warmfleet.models import ModelConfig, open_checkpoint
-from warmfleet.models.sizes import WORKING_BYTES, estimate_rank
+from warmfleet.models import open_checkpoint
+from warmfleet.models.heads.mtp import planned_mtp_head
+from warmfleet.models.sizes import WORKING_BYTES, GpuEstimate, estimate_rank
 from warmfleet.simulator.options import DEFAULT_POOL_TOKENS, MAX_FLEET_BLOCKS, SimulationOptions
 
 GIB = 2**30
@@ -44,13 +45,8 @@ def pool_blocks(options: SimulationOptions, block_size: int) -> int:
         raise ConfigError("--model and --gpu-memory-gb size the pools together; give both.")
     num_blocks = options.num_blocks
     if num_blocks is None and options.model and options.gpu_memory_gb:
-        num_blocks = blocks_that_fit(
-            open_checkpoint(options.model).config,
-            budget_bytes=int(options.gpu_memory_gb * options.gpu_memory_utilization * GIB),
-            num_ranks=options.tensor_parallel_size,
-            block_size=block_size,
-            kv_dtype=options.kv_cache_dtype,
-        )
+        budget_bytes = int(options.gpu_memory_gb * options.gpu_memory_utilization * GIB)
+        num_blocks = blocks_that_fit(_estimate(options.model, options, block_size), budget_bytes)
     num_blocks = num_blocks or max(1, DEFAULT_POOL_TOKENS // block_size)
     num_workers = _most_workers(options)
     if num_workers * num_blocks > MAX_FLEET_BLOCKS:
@@ -90,10 +86,9 @@ def _blocks_of(
         raise ConfigError(
             f"--{tier}-cache-gb needs --model, for the size of a block; or give --{tier}-blocks."
         )
-    config = open_checkpoint(options.model).config
-    num_ranks = options.tensor_parallel_size
-    layout = estimate_rank(config, num_ranks, block_size, options.kv_cache_dtype).layout
-    block_bytes = num_ranks * layout.block_bytes  # A tier holds every rank's part of a block.
+    layout = _estimate(options.model, options, block_size).layout
+    # A tier holds every rank's part of a block.
+    block_bytes = options.tensor_parallel_size * layout.block_bytes
     if block_bytes > gb * GIB:
         raise ConfigError(f"--{tier}-cache-gb holds no block: one takes {block_bytes:,} bytes.")
     return int(gb * GIB) // block_bytes
@@ -103,19 +98,26 @@ def cache_groups(options: SimulationOptions, block_size: int) -> CacheGroups:
     """Returns the model's cache groups, or full attention alone if no model is named."""
     if options.model is None:
         return FULL_ONLY
-    config = open_checkpoint(options.model).config
-    rank = estimate_rank(config, options.tensor_parallel_size, block_size, options.kv_cache_dtype)
-    return rank.layout.groups
+    return _estimate(options.model, options, block_size).layout.groups
 
 
-def blocks_that_fit(
-    config: ModelConfig, budget_bytes: int, num_ranks: int, block_size: int, kv_dtype: str = "auto"
-) -> int:
+def _estimate(model: str, options: SimulationOptions, block_size: int) -> GpuEstimate:
+    """Sizes one rank, with the checkpoint's own prediction head, which a worker loads unasked."""
+    checkpoint = open_checkpoint(model)
+    return estimate_rank(
+        checkpoint.config,
+        options.tensor_parallel_size,
+        block_size,
+        options.kv_cache_dtype,
+        head=planned_mtp_head(checkpoint),
+    )
+
+
+def blocks_that_fit(rank: GpuEstimate, budget_bytes: int) -> int:
     """Returns how many KV blocks fit beside the weights, or raises `ConfigError` if none does.
 
     `budget_bytes` is of one GPU, which holds a rank's weights and its part of every block.
     """
-    rank = estimate_rank(config, num_ranks, block_size, kv_dtype)
     num_blocks = rank.blocks_that_fit(budget_bytes)
     if num_blocks < 1:
         raise ConfigError(

@@ -6,8 +6,8 @@ import numpy as np
 
 from warmfleet.core.arrays import Floats, Ints, Tokens
 from warmfleet.models.builder import Normed
-from warmfleet.models.eagle import HeadBuilder
-from warmfleet.models.heads import HeadWeights
+from warmfleet.models.heads.base import HeadBuilder
+from warmfleet.models.heads.weights import HeadWeights
 from warmfleet.models.lora_replacements import ABSENT_TOKEN_LOGIT
 from warmfleet.models.matrix import Matrix
 from warmfleet.models.shard import Peers
@@ -19,6 +19,7 @@ from warmfleet.workers.cpu.model import CpuModel, rms_normed
 from warmfleet.workers.cpu.packing import PackedMatrix
 from warmfleet.workers.cpu.program import Threads
 from warmfleet.workers.cpu.sizing import LOGIT_ROWS
+from warmfleet.workers.cpu.streams import start_streams
 from warmfleet.workers.runner.head import HeadInputs, RowFunction, StateStore
 from warmfleet.workers.runner.plan import StepPlan
 
@@ -62,19 +63,25 @@ class CpuHeadModel(CpuModel, HeadBuilder[Input]):
         count = len(plan.token_ids)
         if taps:
             own = self._inputs.fuse([tap[:count] for tap in taps])
+        elif self._config.num_streams:
+            own = self._model.last_streams()
         else:
             own = self._model.compute_hidden_states(np.arange(count, dtype=np.int32))
-        self._run(states.plan_to_store(plan), states.shift(plan, own), _NO_ROWS)
+        self._run(plan.for_head(), states.shift(plan, own), _NO_ROWS)
 
     def draft(self, plan: StepPlan, states: StateStore) -> None:
         """Runs a draft pass up to the logits."""
         rows = plan.sampling.rows
-        previous = np.empty((len(rows), self._config.hidden_size), np.float32)
+        previous = np.empty((len(rows), self._config.state_size), np.float32)
         states.read_into(previous, plan)
         self._run(plan, previous, rows)
         self._outputs = self.compute_hidden_states(rows)
-        stream = self._stream_rows(rows)[:, : self._config.hidden_size]
-        states.remember(plan, self._outputs if self._passes_normed else stream)
+        if self._config.num_streams:
+            states.remember(plan, self.last_streams())
+        elif self._passes_normed:
+            states.remember(plan, self._outputs)
+        else:
+            states.remember(plan, self._stream_rows(rows)[:, : self._config.hidden_size])
 
     def compute_logits(self, rows: Ints) -> Floats | None:
         """Returns the logits of at most LOGIT_ROWS rows of a pass, or None on all ranks but 0."""
@@ -88,11 +95,13 @@ class CpuHeadModel(CpuModel, HeadBuilder[Input]):
         return logits
 
     def _run(self, plan: StepPlan, previous: Floats, wanted: Ints) -> None:
-        stream, pair = self._inputs.enter(self._embeddings(plan.token_ids), previous)
-        count, width = stream.shape
-        self._stream.floats[:count, :width] = stream
+        inputs = self._inputs.enter(self._embeddings(plan.token_ids), previous)
+        count, width = inputs.x.shape
+        self._stream.floats[:count, :width] = inputs.x
         if self._pair is not None:
-            self._pair.floats[:count, : 2 * width] = pair
+            self._pair.floats[:count, : 2 * width] = inputs.pair
+        if inputs.streams is not None:
+            start_streams(self._computed["streams"], inputs.streams)
         self.forward(plan, wanted)
 
     def _embeddings(self, token_ids: Tokens) -> Floats:
@@ -105,6 +114,9 @@ class CpuHeadModel(CpuModel, HeadBuilder[Input]):
 
     def _embed_tokens(self, token_ids: Tokens) -> None:
         """Does nothing, since `_run` has filled the stream."""
+
+    def _first_branch(self, x: Input) -> Floats:
+        return x.floats  # `_run` has filled the streams too.
 
     def pair(self) -> Input:
         self._pair = self._products.buffer("pair", 2 * self._config.hidden_size)
@@ -122,7 +134,8 @@ class CpuHeadModel(CpuModel, HeadBuilder[Input]):
         return lambda x: rms_normed(x, gains, eps)
 
     def load_product(self, matrix: Matrix) -> RowFunction:
-        return self._product(self._products.pack(matrix), matrix.shape, self._max_num_rows)
+        max_rows = self._max_num_rows * max(1, self._config.num_streams)
+        return self._product(self._products.pack(matrix), matrix.shape, max_rows)
 
     def join(self, parts: Sequence[Floats]) -> Floats:
         return np.concatenate(parts, axis=1)

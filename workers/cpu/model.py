@@ -43,7 +43,7 @@ from warmfleet.workers.cpu.rowwise import Elementwise, elementwise
 from warmfleet.workers.cpu.sizing import COMPUTE_TYPES, LOGIT_ROWS
 from warmfleet.workers.cpu.sparse import SparseCalls
 from warmfleet.workers.cpu.states import ShortConvolutions
-from warmfleet.workers.cpu.streams import add_connection
+from warmfleet.workers.cpu.streams import add_connection, streams_in
 from warmfleet.workers.runner.plan import NO_ADAPTER, ImageRows, StepPlan
 
 # For each class of `MixerSpec`, what makes the `CpuMixer` for one shape of it.
@@ -201,6 +201,12 @@ class CpuModel(Builder[Input]):
                 if head.norm is not None:
                     weights[self._lora_slots[rows] == lora_slot] = head.norm
         return rms_normed(states, weights, self._config.norm_eps)
+
+    def last_streams(self) -> Floats:
+        """Returns [wanted rows, streams * hidden], as the last layer of such a model left them."""
+        config = self._config
+        rows = self._computed["streams"][: self._num_wanted[0]]
+        return streams_in(rows, config.num_streams, config.hidden_size).reshape(len(rows), -1)
 
     def embeddings_of(self, token_ids: Tokens) -> Floats:
         """Returns [tokens, hidden] from the model's own embedding."""
@@ -380,7 +386,7 @@ class CpuModel(Builder[Input]):
 
     def connect(self, x: Input, connection: Connection, *terms: Term[Input]) -> Input:
         """Adds the calls that sum the terms, and the one that mixes the streams."""
-        branch = self.total(*terms).floats if terms else None
+        branch = self.total(*terms).floats if terms else self._first_branch(x)
         eps = self._config.norm_eps
         self._computed["streams"] = add_connection(
             self._products, connection, x.floats, branch, eps
@@ -388,6 +394,10 @@ class CpuModel(Builder[Input]):
         self._num_totals = 0
         self._products.forget_norm()
         return x
+
+    def _first_branch(self, x: Input) -> Floats | None:
+        """Returns what the first connection adds to the streams, or None if they start as `x`."""
+        return None
 
     def total(self, *terms: Term[Input]) -> Input:
         """Adds the calls that sum the terms into a buffer of their own."""

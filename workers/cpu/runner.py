@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 from warmfleet.core.arrays import Bytes, Floats
 from warmfleet.core.errors import ModelError
 from warmfleet.models import Checkpoint
-from warmfleet.models.heads import HeadWeights
+from warmfleet.models.heads.base import HeadLayout
+from warmfleet.models.heads.weights import HeadWeights
 from warmfleet.models.lora import Adapter
 from warmfleet.models.shard import Peers
 from warmfleet.models.weights import Weights
@@ -24,7 +25,7 @@ from warmfleet.workers.cpu.program import Threads
 from warmfleet.workers.cpu.sampler import Sampler
 from warmfleet.workers.cpu.sizing import COMPUTE_TYPES, LOGIT_ROWS, kv_type, pool_layout
 from warmfleet.workers.runner.base import FinishedLaunch, HostBlocks, Launch, RunnerInfo
-from warmfleet.workers.runner.head import RING_STATES, HeadLayout, StateStore, blank_head
+from warmfleet.workers.runner.head import RING_STATES, StateStore, blank_head
 from warmfleet.workers.runner.memory import check_room_to_stage
 from warmfleet.workers.runner.plan import (
     NO_ADAPTER,
@@ -110,11 +111,12 @@ class CpuRunner:
     ) -> PoolMemory:
         """Makes the store of a head's states, and returns the pool as its layer addresses it."""
         spec = info.spec
-        width = head.config.hidden_size
+        width = head.config.state_size
         layout = pool_layout(head.config, spec.block_size, spec.kv_dtype)
         model_bytes = memory.shape[1] - spec.head_bytes
-        place = HeadLayout.after(model_bytes, layout.block_bytes, 4 * width)
+        place = HeadLayout.after(model_bytes, spec.groups, layout, width, item_bytes=4)
         self._states = StateStore(
+            layout=place,
             block_states=self._blocks[:, place.state].view(np.float32),
             ring=np.zeros((max_num_seqs, RING_STATES, width), np.float32),
             block_size=spec.block_size,
@@ -185,7 +187,7 @@ class CpuRunner:
         assert _below(plan.token_ids, info.vocab_size)
         groups = info.spec.groups
         views = [plan] if groups.has_full else []
-        if groups.window and len(plan.token_ids) and not plan.is_draft:
+        if groups.window and len(plan.token_ids):
             views += [plan.for_column(each, block_size) for each in range(groups.tail_width)]
         for view in views:
             assert _below(view.block_tables, info.num_blocks)

@@ -6,7 +6,7 @@ import numpy as np
 from ml_dtypes import bfloat16
 
 from warmfleet.models.config import AttentionShape, ModelConfig
-from warmfleet.models.heads import HeadWeights
+from warmfleet.models.heads.weights import HeadWeights
 from warmfleet.models.layout import BlockLayout, block_layout
 from warmfleet.workers.cpu.machine import HAS_BFLOAT16_DOT, LANES, round_up
 
@@ -53,6 +53,7 @@ def working_bytes(config: ModelConfig, max_num_batched_tokens: int, num_threads:
     layers = config.layers
     # The floats that the buffers hold for each token.
     token = 7 * hidden + 2 * config.num_layers * config.layer_input_size
+    token += config.num_streams * hidden
     token += sum({layer.mlp_size for layer in layers})
     for shape in {replace(each, kv_layer=None) for each in config.attentions.values()}:
         token += shape.num_activations * stored_head_size(shape) // shape.head_size
@@ -70,7 +71,7 @@ def working_bytes(config: ModelConfig, max_num_batched_tokens: int, num_threads:
 def head_working_bytes(head: HeadWeights, max_num_batched_tokens: int, num_threads: int) -> int:
     """Returns what a prediction head adds to `working_bytes`."""
     # Its inputs and each tapped stream are held a few times over, on their way to its layer.
-    token = (8 + 3 * len(head.taps)) * head.config.hidden_size
+    token = (8 + 3 * len(head.taps)) * head.config.state_size
     of_layer = working_bytes(head.config, max_num_batched_tokens, num_threads)
     return of_layer + 4 * max_num_batched_tokens * token
 

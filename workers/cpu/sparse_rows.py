@@ -24,6 +24,7 @@ from warmfleet.workers.runner.row_tables import (
     HEADER_WORDS,
     NUM_SKIPPED,
     POSITION,
+    STORES,
     TOKEN_WORDS,
     WINDOW_TABLE,
 )
@@ -148,7 +149,8 @@ def form_heads(arguments: Cell[Forming], thread: Floats) -> int:
     while take_task(thread, num_tasks):
         for token in rows_of_task(thread, step.num_tokens):
             num_rows, num_left_over = divmod(position_of(step, token) + 1, table.rate)
-            if op.is_stored and num_left_over:
+            stores = step.words[HEADER_WORDS + token * TOKEN_WORDS + STORES]
+            if op.is_stored and (num_left_over or not stores):
                 continue
             for head in range(op.num_heads):
                 _form_head(op, token, head, x)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from warmfleet.core.arrays import Floats, Longs
-from warmfleet.models.streams import Connection
+from warmfleet.models.streams import Connection, adding_gates
 from warmfleet.workers.cpu.machine import LANES, round_up
 from warmfleet.workers.cpu.products import Products
 from warmfleet.workers.cpu.program import Cell, KernelCall
@@ -64,6 +64,22 @@ def add_connection(
     )
     products.stages.append(KernelCall(_connect, arguments, count * LANES))
     return rows
+
+
+def streams_in(rows: Floats, num_streams: int, hidden_size: int) -> Floats:
+    """Returns a view of the streams in some rows of that buffer, [tokens, streams, hidden]."""
+    width = round_up(hidden_size, LANES)
+    padded = rows[:, : num_streams * width].reshape(len(rows), num_streams, width)
+    return padded[:, :, :hidden_size]
+
+
+def start_streams(rows: Floats, streams: Floats) -> None:
+    """Fills the buffer's first rows, so that a connection adds its branch to each of `streams`."""
+    num_tokens, count, hidden_size = streams.shape
+    rows = rows[:num_tokens]
+    streams_in(rows, count, hidden_size)[:] = streams
+    post = count * round_up(hidden_size, LANES) + count
+    rows[:, post : post + count * (1 + count)] = adding_gates(count)
 
 
 @subroutine

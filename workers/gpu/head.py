@@ -37,7 +37,10 @@ class HeadKernels(GpuKernels):
         """
         info = runner.info
         most_tokens = info.max_num_batched_tokens
-        for size in sorted({min(rows, most_tokens) for rows in linear.TILE_ROWS}):
+        # The product that takes in several streams has a row for each.
+        num_streams = max(1, self.model.config.num_streams)
+        sizes = {*linear.TILE_ROWS, *(max(1, rows // num_streams) for rows in linear.TILE_ROWS)}
+        for size in sorted({min(size, most_tokens) for size in sizes}):
             tables = np.zeros((1, -(-size // info.spec.block_size)), np.int32)
             run_step(runner, with_head_plan(probe_step(info, [size], [size], tables)))
 

@@ -19,6 +19,7 @@ _HEADER = tl.constexpr(row_tables.HEADER_WORDS)
 _TOKEN = tl.constexpr(row_tables.TOKEN_WORDS)
 _POSITION = tl.constexpr(row_tables.POSITION)
 _NUM_SKIPPED = tl.constexpr(row_tables.NUM_SKIPPED)
+_STORES = tl.constexpr(row_tables.STORES)
 _FULL_TABLE = tl.constexpr(row_tables.FULL_TABLE)
 _WINDOW_TABLE = tl.constexpr(row_tables.WINDOW_TABLE)
 _COLUMN_STRIDE = tl.constexpr(row_tables.COLUMN_STRIDE)
@@ -173,9 +174,10 @@ def _form_heads(
         sines = tl.load(cosines + PAIRS, turns, 0.0) * ROTATION[3]
         own = own * tl.load(cosines, turns, 1.0) + other * tl.where(is_low, -sines, sines)
 
+    stores = tl.load(words + _HEADER + token * _TOKEN + _STORES)
     if TABLE is None:
         tl.store(out + token.to(tl.int64) * (HEADS * SIZE) + heads * SIZE + dims, own, live)
-    elif (position >= 0) & ((position + 1) % TABLE[0] == 0):
+    elif (stores != 0) & ((position + 1) % TABLE[0] == 0):
         row = out + find_rows(words, token, column, position // TABLE[0], TABLE)
         if out.dtype.element_ty == tl.uint8:
             tl.store(row + dims, to_fp8(own), live)

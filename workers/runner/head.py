@@ -28,36 +28,18 @@ from numpy.typing import NDArray
 from warmfleet.core.arrays import Floats
 from warmfleet.core.spec import FleetSpec
 from warmfleet.models.config import ModelConfig
-from warmfleet.models.heads import HeadParts, HeadWeights, PlannedHead
+from warmfleet.models.heads.base import HeadLayout
+from warmfleet.models.heads.weights import HeadParts, HeadWeights
 from warmfleet.models.layout import BlockLayout
 from warmfleet.models.matrix import Matrix
-from warmfleet.models.sizes import GpuEstimate
 from warmfleet.workers.runner.memory import MemoryNeeds
 from warmfleet.workers.runner.plan import MAX_DRAFT_TOKENS, StepPlan
 
 # The states of a step with the longest draft, and the one before it, in case all are rejected.
 RING_STATES = MAX_DRAFT_TOKENS + 2
-_ALIGNMENT = 64
-_GPU_ITEM_BYTES = 2
 
 Rows: TypeAlias = Any  # [tokens, width] on a device: a NumPy array or a tensor
 RowFunction: TypeAlias = Callable[[Rows], Rows]
-
-
-class HeadLayout(NamedTuple):
-    """Says where a head's data is in a block: after all the model's, whose layout it leaves be."""
-
-    start: int  # in bytes, of its keys and values
-    state: slice  # the bytes of the last token's state
-    num_bytes: int  # that it adds to a block
-
-    @classmethod
-    def after(cls, model_bytes: int, kv_bytes: int, state_bytes: int) -> "HeadLayout":
-        """Places a head's keys and values, and then its state, after the model's bytes."""
-        start = _aligned(model_bytes)
-        state_start = _aligned(start + kv_bytes)
-        state = slice(state_start, state_start + state_bytes)
-        return cls(start, state, _aligned(state.stop) - model_bytes)
 
 
 def with_head(
@@ -71,25 +53,16 @@ def with_head(
     """Adds a head's weights, its part of each block and its rings to what a rank needs."""
     if head is None:
         return needs
-    state_bytes = head.config.hidden_size * state_item_bytes
-    layout = HeadLayout.after(needs.block_bytes, layout_of(head.config).block_bytes, state_bytes)
+    state_size = head.config.state_size
+    state_bytes = state_size * state_item_bytes
+    layout = HeadLayout.after(
+        needs.block_bytes, needs.groups, layout_of(head.config), state_size, state_item_bytes
+    )
     return replace(
         needs,
         weight_bytes=needs.weight_bytes + head.num_bytes(weight_item_bytes),
         working_bytes=needs.working_bytes + max_num_seqs * RING_STATES * state_bytes,
         block_bytes=needs.block_bytes + layout.num_bytes,
-    )
-
-
-def estimate_with_head(model: GpuEstimate, head: PlannedHead, layer: GpuEstimate) -> GpuEstimate:
-    """Does for a plan from configs alone what `with_head` does. `layer` is for the head's layer."""
-    state_bytes = _GPU_ITEM_BYTES * head.layer.hidden_size
-    other_bytes = _GPU_ITEM_BYTES * head.num_other_weights
-    model_bytes = model.layout.block_bytes
-    place = HeadLayout.after(model_bytes, layer.layout.block_bytes, state_bytes)
-    return GpuEstimate(
-        weight_bytes=model.weight_bytes + layer.weight_bytes + other_bytes,
-        layout=replace(model.layout, block_bytes=model_bytes + place.num_bytes),
     )
 
 
@@ -101,13 +74,16 @@ def blank_head(
     A worker whose weights lack the fleet's head lends blocks to others that still have it. They
     must not find there what an earlier sequence left.
     """
-    if spec.head_bytes and len(filled := plan.filled_blocks(spec.block_size)):
+    if not spec.head_bytes:
+        return
+    size = spec.block_size
+    slots = [plan.kv_slots] if spec.groups.has_full else []
+    if plan.windows is not None:
+        slots.extend(plan.windows.kv_slots)
+    filled = np.stack(slots)[:, plan.positions % size == size - 1].ravel() // size
+    if len(filled):
         (block_ids,) = upload(filled)
         blocks[block_ids, -spec.head_bytes :] = 0
-
-
-def _aligned(num_bytes: int) -> int:
-    return num_bytes + -num_bytes % _ALIGNMENT
 
 
 class RowOperations(Protocol):
@@ -117,22 +93,38 @@ class RowOperations(Protocol):
         """Returns the RMS norm with this weight."""
 
     def load_product(self, matrix: Matrix) -> RowFunction:
-        """Returns the product with this matrix. Its result is valid until it is called again."""
+        """Returns the product with this matrix, for at most a row for each stream of each token.
+
+        Its result is valid until it is called again.
+        """
 
     def join(self, parts: Sequence[Rows]) -> Rows:
         """Puts the parts' columns side by side."""
+
+
+class LayerInputs(NamedTuple):
+    """What a head's layer starts from."""
+
+    x: Rows  # its stream; or with several streams, what its first connection adds to each
+    pair: Rows | None = None  # what `HeadBuilder.pair` stands for
+    streams: Rows | None = None  # [tokens, streams, hidden], before that connection
 
 
 class HeadInputs:
     """Makes the states that a head reads, and from those and the embeddings its layer's inputs."""
 
     def __init__(self, parts: HeadParts, device: RowOperations) -> None:
+        def product(matrix: Matrix | None) -> RowFunction | None:
+            return None if matrix is None else device.load_product(matrix)
+
         self._join = device.join
         self._starts_normed = parts.starts_normed
         self._token_norm = device.load_norm(parts.token_norm)
         self._state_norm = device.load_norm(parts.state_norm)
-        self._joiner = None if parts.joiner is None else device.load_product(parts.joiner)
-        self._fuser = None if parts.fuser is None else device.load_product(parts.fuser)
+        self._joiner = product(parts.joiner)
+        self._token_projection = product(parts.token_projection)
+        self._state_projection = product(parts.state_projection)
+        self._fuser = product(parts.fuser)
         self._fuser_norm = None if parts.fuser_norm is None else device.load_norm(parts.fuser_norm)
         self._tap_norms = [device.load_norm(weight) for weight in parts.tap_norms]
 
@@ -148,40 +140,38 @@ class HeadInputs:
             x[:, columns] = norm(x[:, columns])
         return self._fuser(x)
 
-    def enter(self, embeddings: Rows, states: Rows) -> tuple[Rows, Rows]:
-        """Returns the layer's stream, and what `HeadBuilder.pair` stands for."""
-        normed = self._state_norm(states)
-        pair = self._join([self._token_norm(embeddings), normed])
-        if self._joiner is not None:
-            return self._joiner(pair), pair
-        return (normed if self._starts_normed else states), pair
+    def enter(self, embeddings: Rows, states: Rows) -> LayerInputs:
+        """Joins each token's embedding with the state before it."""
+        num_tokens, hidden = embeddings.shape
+        tokens = self._token_norm(embeddings)
+        normed = self._state_norm(states.reshape(-1, hidden))  # a row for each stream
+        if self._token_projection and self._state_projection:
+            streams = self._state_projection(normed).reshape(num_tokens, -1, hidden)
+            return LayerInputs(self._token_projection(tokens), streams=streams)
+        pair = self._join([tokens, normed])
+        if self._joiner:
+            return LayerInputs(self._joiner(pair))
+        return LayerInputs(normed if self._starts_normed else states, pair)
 
 
 class StateStore:
     """Keeps the states that later steps start from, in the blocks and in the ring."""
 
     def __init__(
-        self, block_states: Rows, ring: Rows, block_size: int, upload: Callable[..., Sequence[Rows]]
+        self,
+        layout: HeadLayout,
+        block_states: Rows,
+        ring: Rows,
+        block_size: int,
+        upload: Callable[..., Sequence[Rows]],
     ) -> None:
-        """Takes a view of the pool, [blocks, width], and zeros, [rows, RING_STATES, width]."""
+        """Takes the pool's view of `layout.state`, and zeros, [rows, RING_STATES, state size]."""
+        self._layout = layout
         self._block_states = block_states
         self._rings = ring
         self._ring = ring.reshape(-1, ring.shape[2])
         self._block_size = block_size
         self._upload = upload
-
-    def plan_to_store(self, plan: StepPlan) -> StepPlan:
-        """Returns a step of the model as the head runs it, only to write its keys and values.
-
-        A wholly cached prompt runs its last token again, and no ring has the state before that. Its
-        entry is then wrong, and must stay out of the shared block. Its KV slot already points
-        elsewhere, but sparse attention writes by the block tables, so those are made to agree.
-        """
-        firsts = plan.query_starts[:-1]
-        tables = plan.block_tables.copy()
-        columns = plan.positions[firsts] // self._block_size
-        tables[np.arange(len(firsts)), columns] = plan.kv_slots[firsts] // self._block_size
-        return replace(plan.for_head(), block_tables=tables)
 
     def shift(self, plan: StepPlan, states: Rows) -> Rows:
         """Keeps a step's states, and returns for each token the state of the one before."""
@@ -193,7 +183,7 @@ class StateStore:
 
         # A sequence may start from a block that another fills in this step, so those come first.
         ends = np.flatnonzero(plan.positions % size == size - 1)
-        self._move(states, ends, self._block_states, plan.filled_blocks(size))
+        self._move(self._in_parts(states), ends, self._block_states, self._blocks_of(plan, ends))
         (before,) = self._upload(np.arange(-1, len(states) - 1).clip(0))
         previous = states[before]
         self.read_into(previous, plan)
@@ -210,8 +200,8 @@ class StateStore:
         places = _ring_places(plan.head.rows[within], positions[within] - 1)
         self._move(self._ring, places, previous, firsts[within])
         after = np.flatnonzero((offsets == 0) & (blocks > 0))
-        block_ids = plan.block_tables[after, blocks[after] - 1]
-        self._move(self._block_states, block_ids, previous, firsts[after])
+        block_ids = self._look_up(plan, after, blocks[after] - 1)
+        self._move(self._block_states, block_ids, self._in_parts(previous), firsts[after])
         if not positions.all():  # Nothing attends to this entry, but its bytes must not vary.
             (rows,) = self._upload(firsts[positions == 0])
             previous[rows] = 0
@@ -223,6 +213,29 @@ class StateStore:
         last = np.flatnonzero(plan.positions >= plan.context_lens[sequences] - RING_STATES)
         places = _ring_places(plan.head.rows[sequences[last]], plan.positions[last])
         self._move(states, last, self._ring, places)
+
+    def _in_parts(self, states: Rows) -> Rows:
+        """Returns states as [tokens, parts, part size], which is a view of contiguous ones."""
+        return states.reshape(len(states), self._layout.num_state_parts, -1)
+
+    def _blocks_of(self, plan: StepPlan, tokens: NDArray[Any]) -> NDArray[Any]:
+        """Returns the blocks that some of a step's tokens write to, [tokens, parts]."""
+        if not self._layout.is_in_window:
+            return plan.kv_slots[tokens, None] // self._block_size
+        assert plan.windows is not None
+        slots = plan.windows.kv_slots[: self._layout.num_state_parts, tokens]
+        return np.ascontiguousarray(slots.T) // self._block_size
+
+    def _look_up(
+        self, plan: StepPlan, sequences: NDArray[Any], indices: NDArray[Any]
+    ) -> NDArray[Any]:
+        """Returns one entry of each of some sequences' block tables, [sequences, parts]."""
+        if not self._layout.is_in_window:
+            return plan.block_tables[sequences, indices, None]
+        assert plan.windows is not None
+        tables = plan.windows.block_tables[: self._layout.num_state_parts]
+        in_window = indices - plan.windows.first_blocks[sequences]
+        return np.ascontiguousarray(tables[:, sequences, in_window].T)
 
     def _move(self, source: Rows, rows: NDArray[Any], target: Rows, places: NDArray[Any]) -> None:
         if len(rows):

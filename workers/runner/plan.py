@@ -257,11 +257,6 @@ class StepPlan:
         """Returns the step as a head sees it: with no adapters, and images as their tokens."""
         return replace(self, adapters=None, images=None, rotary_positions=None, last_seen=None)
 
-    def filled_blocks(self, block_size: int) -> Longs:
-        """Returns the ids of the blocks whose last token is in this step."""
-        slots: Longs = self.kv_slots[self.positions % block_size == block_size - 1]
-        return slots // block_size
-
     def token_adapters(self) -> Ints | None:
         """Returns each token's LoRA slot, or None if no sequence has an adapter."""
         if self.adapters is None:

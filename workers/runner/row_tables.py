@@ -1,8 +1,8 @@
 """A step's block tables as one array of words, for kernels that look up each token's own rows.
 
     header    how far one column's window tables are from the next one's
-    tokens    position (-1 for padding); the tokens that it skips; where block 0 of its full table
-              is; where block 0 of its window table would be, in column 0
+    tokens    position (-1 for padding); the tokens that it skips; whether it stores its rows; where
+              block 0 of its full table is; where block 0 of its window table would be, in column 0
     blocks    each sequence's full table; then for each column, each sequence's window table
 
 A row of a `PoolTable` lies in the block of the last token that it covers. A prediction head's
@@ -19,8 +19,8 @@ from warmfleet.workers.runner.plan import StepPlan
 
 COLUMN_STRIDE = 0
 HEADER_WORDS = 1
-TOKEN_WORDS = 4
-POSITION, NUM_SKIPPED, FULL_TABLE, WINDOW_TABLE = range(TOKEN_WORDS)
+TOKEN_WORDS = 5
+POSITION, NUM_SKIPPED, STORES, FULL_TABLE, WINDOW_TABLE = range(TOKEN_WORDS)
 
 
 def max_words(layout: BlockLayout, max_tokens: int, max_num_seqs: int, max_len: int) -> int:
@@ -56,8 +56,16 @@ def list_tables(plan: StepPlan, config: ModelConfig, layout: BlockLayout, size: 
     query_lens = np.diff(plan.query_starts)
     lengths = -(-plan.context_lens // block_size)
 
-    full = plan.block_tables[np.arange(plan.block_tables.shape[1]) < lengths[:, None]]
-    tokens[:, FULL_TABLE] = np.repeat(len(head) + np.cumsum(lengths) - lengths, query_lens)
+    # A wholly cached prompt runs its last token again. Its KV slot then lies outside its own block,
+    # which is shared and already has its rows.
+    sequences = np.repeat(np.arange(len(query_lens)), query_lens)
+    own_blocks = plan.block_tables[sequences, plan.positions // block_size]
+    tokens[:, STORES] = plan.kv_slots // block_size == own_blocks
+
+    full = np.zeros(0, np.int32)
+    if layout.groups.has_full:
+        full = plan.block_tables[np.arange(plan.block_tables.shape[1]) < lengths[:, None]]
+        tokens[:, FULL_TABLE] = np.repeat(len(head) + np.cumsum(lengths) - lengths, query_lens)
     windows = plan.windows
     if windows is None or not layout.groups.window:
         return np.concatenate([head, full], dtype=np.int32)
@@ -66,7 +74,8 @@ def list_tables(plan: StepPlan, config: ModelConfig, layout: BlockLayout, size: 
     firsts = np.maximum(plan.context_lens - query_lens - layout.groups.window + 1, 0) // block_size
     blocks = windows.first_blocks[:, None] + np.arange(windows.block_tables.shape[2])
     is_used = (blocks >= firsts[:, None]) & (blocks < lengths[:, None])
-    recent = windows.block_tables[:, is_used]  # [columns, blocks]
+    # [columns, blocks]. A prediction head has fewer columns than its model's plan.
+    recent = windows.block_tables[: layout.groups.tail_width, is_used]
     head[COLUMN_STRIDE] = recent.shape[1]
     ends = len(head) + len(full) + np.cumsum(lengths - firsts)
     tokens[:, WINDOW_TABLE] = np.repeat(ends - lengths, query_lens)

@@ -10,7 +10,8 @@ from warmfleet.core.options import EngineOptions
 from warmfleet.core.spec import CacheGroups, FleetSpec, Numerics
 from warmfleet.models import Checkpoint
 from warmfleet.models.files import read_added_tokens
-from warmfleet.models.heads import HeadWeights, PredictionHead
+from warmfleet.models.heads.base import PredictionHead
+from warmfleet.models.heads.weights import HeadWeights
 from warmfleet.models.loading import IdentifiedModel
 from warmfleet.models.lora_fitting import AdapterRoom
 from warmfleet.models.shard import ExpertPeers, Shard

@@ -249,6 +249,13 @@ class BatchTable:
             plan = group.add_to_plan(plan, rows)
         return plan
 
+    def add_windows_to_plan(self, plan: StepPlan, rows: Ints) -> StepPlan:
+        """Returns a pass of the head with any window tables in it. No head is recurrent."""
+        for group in self._groups:
+            if isinstance(group, WindowBlocks):
+                plan = group.add_to_plan(plan, rows)
+        return plan
+
     def plan_head(self, rows: Ints) -> HeadPlan | None:
         """Returns the head's part of the next step. A fork's state is copied with its block."""
         if not self.has_head:

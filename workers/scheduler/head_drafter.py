@@ -163,7 +163,7 @@ class HeadDrafter:
             logprob_rows=indices,
             **table.sampling_columns(rows),
         )
-        return StepPlan(
+        plan = StepPlan(
             token_ids=token_ids,
             positions=positions,
             kv_slots=tables[indices, blocks].astype(np.int64) * size + positions % size,
@@ -175,6 +175,7 @@ class HeadDrafter:
             carried=carried,
             head=HeadPlan(rows, _NO_PAIRS, is_draft=True),
         )
+        return table.add_windows_to_plan(plan, rows)
 
     def _note(self, rows: Ints, depth: int, result: DraftPass) -> Floats:
         """Remembers a pass's guesses, and returns the chance of each if those before are right."""

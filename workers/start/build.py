@@ -9,7 +9,7 @@ import numpy as np
 from warmfleet.core.errors import ConfigError
 from warmfleet.core.options import EngineOptions
 from warmfleet.models import Checkpoint, checkpoint_of
-from warmfleet.models.heads import head_of
+from warmfleet.models.heads.choice import head_of
 from warmfleet.models.loading import identified
 from warmfleet.models.lora_fitting import AdapterRoom
 from warmfleet.models.shard import ExpertPeers, check_tensor_parallel

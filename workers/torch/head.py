@@ -11,16 +11,19 @@ from torch.nn import functional
 from warmfleet.core.arrays import Floats
 from warmfleet.models import Checkpoint
 from warmfleet.models.builder import Linear, Normed
-from warmfleet.models.eagle import HeadBuilder
-from warmfleet.models.heads import HeadWeights
+from warmfleet.models.heads.base import HeadBuilder
+from warmfleet.models.heads.weights import HeadWeights
 from warmfleet.models.lora_replacements import ABSENT_TOKEN_LOGIT
 from warmfleet.models.matrix import Matrix
+from warmfleet.models.streams import adding_gates
 from warmfleet.wire.generation import Logprobs
 from warmfleet.workers.runner.head import HeadInputs, RowFunction, StateStore
 from warmfleet.workers.runner.plan import NO_RULES, ImageRows, LogitRules, StepPlan, StepResult
+from warmfleet.workers.torch.matrix import to_device
 from warmfleet.workers.torch.model import ForwardPass, TorchModel
 from warmfleet.workers.torch.ops import Projection, StepOps
 from warmfleet.workers.torch.reference import DeviceState, PlainKernels, multiply
+from warmfleet.workers.torch.streams import start_streams
 
 _Value = Callable[[ForwardPass], Tensor]
 
@@ -43,7 +46,8 @@ class TorchHeadModel(TorchModel, HeadBuilder[_Value]):
         super().__init__(weights, where, target.dtype, target.max_positions, target.kv_dtype)
         parts = weights.parts()
         self.inputs = HeadInputs(parts, self)
-        self.passes_normed = parts.passes_normed
+        self._passes_normed = parts.passes_normed
+        self._first_gates = to_device(adding_gates(self.config.num_streams), where)
         self._token_ids = None
         self._own_logits: RowFunction | None = None
         if parts.token_ids is not None:
@@ -62,11 +66,24 @@ class TorchHeadModel(TorchModel, HeadBuilder[_Value]):
         self, ops: StepOps, wanted: Tensor | None = None, images: ImageRows | None = None
     ) -> Tensor:
         self.peers = self.target.peers
-        stream, pair = self.inputs.enter(self.summed(ops.embed()), self.previous)
-        run = ForwardPass(ops, stream, wanted=None, kept={"pair": pair})
-        for stage in self._stages_before_mixer if self.only_stores else self._stages:
+        inputs = self.inputs.enter(self.summed(ops.embed()), self.previous)
+        run = ForwardPass(ops, inputs.x, wanted=None)
+        if inputs.pair is not None:
+            run.kept["pair"] = inputs.pair
+        if inputs.streams is not None:
+            run.kept["streams"] = start_streams(inputs.streams, self._first_gates)
+        if not self.only_stores:
+            self._run_stages(run)
+            return run.hidden
+        for stage in self._stages_before_mixer:
             stage(run)
-        return self._mixed(run) if self.only_stores else run.hidden
+        return self._mixed(run)
+
+    def next_states(self, stream: Tensor, normed: Tensor) -> Tensor:
+        """Returns the states for the next pass, given the last `forward`'s result and its norm."""
+        if self.last_streams is not None:
+            return self.last_streams[: len(stream)]
+        return normed if self._passes_normed else stream
 
     def draft_logits(self, normed: Tensor) -> Tensor | None:
         """Returns [rows, vocabulary] on rank 0, from outputs that have had the final norm."""
@@ -117,7 +134,7 @@ class TorchHead:
     def __init__(
         self, kernels: PlainKernels, state: DeviceState, states: StateStore, max_tokens: int
     ) -> None:
-        """Also gives the target buffers for the taps, and so must precede the target's graphs."""
+        """Also gives the target buffers for its states, and so must precede its graphs."""
         assert isinstance(kernels.model, TorchHeadModel)
         self.model = kernels.model
         self.model.project = kernels.project
@@ -127,24 +144,32 @@ class TorchHead:
         target = self.model.target
         shape = (max_tokens, target.config.hidden_size)
         target.taps = {layer: target.embedding.new_zeros(shape) for layer in self.model.taps_read}
+        if self.model.config.num_streams:
+            # A step's are stored before a pass begins, so the two models can share the buffer.
+            shape = (max_tokens, target.config.state_size)
+            target.last_streams = self.model.last_streams = target.embedding.new_zeros(shape)
 
     def store(self, plan: StepPlan, last_states: Callable[[], Tensor]) -> None:
         """Queues the writing of its keys and values, behind a step of the model."""
         model = self.model
         count = len(plan.token_ids)
-        taps = [model.target.taps[layer][:count] for layer in model.taps_read]
-        own = model.inputs.fuse(taps) if taps else last_states()
-        previous = self._states.shift(plan, own)
-        self._forward(self._states.plan_to_store(plan), previous, only_stores=True)
+        target = model.target
+        if model.taps_read:
+            own = model.inputs.fuse([target.taps[layer][:count] for layer in model.taps_read])
+        elif target.last_streams is not None:
+            own = target.last_streams[:count]
+        else:
+            own = last_states()
+        self._forward(plan.for_head(), self._states.shift(plan, own), only_stores=True)
 
     def draft(self, plan: StepPlan) -> "_DraftLaunch":
         """Queues a draft pass up to the logits."""
         model = self.model
-        previous = model.embedding.new_empty((len(plan.token_ids), model.config.hidden_size))
+        previous = model.embedding.new_empty((len(plan.token_ids), model.config.state_size))
         self._states.read_into(previous, plan)
         stream = self._forward(plan, previous, only_stores=False)
         normed = model.final_norm(stream)
-        self._states.remember(plan, normed if model.passes_normed else stream)
+        self._states.remember(plan, model.next_states(stream, normed))
         return _DraftLaunch(self._kernels, plan, functools.partial(model.draft_logits, normed))
 
     def _forward(self, plan: StepPlan, previous: Tensor, only_stores: bool) -> Tensor:

@@ -56,7 +56,7 @@ from warmfleet.workers.torch.ops import (
 )
 from warmfleet.workers.torch.sparse import load_sparse
 from warmfleet.workers.torch.spread_experts import TorchSpreadExperts
-from warmfleet.workers.torch.streams import load_connection
+from warmfleet.workers.torch.streams import load_connection, streams_in
 
 # For each class of `MixerSpec`, what loads one into the layer that `StepOps.run_mixer` takes.
 _MIXER_LOADERS: dict[type, Callable[[MixerLoader, Any], object]] = {
@@ -164,6 +164,8 @@ class TorchModel(Builder[_Value]):
         self.attention_layers: list[AttentionLayer] = []
         # Where to copy the stream as it enters each of these layers, for an EAGLE-3 head.
         self.taps: dict[int, Tensor] = {}
+        # Where to copy several streams as they leave the last layer, for an MTP head.
+        self.last_streams: Tensor | None = None
         self.mixer_layers: list[object] = []  # of the kinds in `_MIXER_LOADERS`
         self.projections: list[Projection] = []
         self.experts_layers: list[ExpertsLayer] = []
@@ -204,11 +206,17 @@ class TorchModel(Builder[_Value]):
         # A step knows its adapters by token, so with any, all rows go on to the end.
         going_on = None if ops.has_adapters else wanted
         run = ForwardPass(ops, self.summed(ops.embed()), going_on, images)
-        for stage in self._stages:
-            stage(run)
+        self._run_stages(run)
         if wanted is not None and ops.has_adapters:
             return run.hidden.index_select(0, wanted)
         return run.hidden
+
+    def _run_stages(self, run: ForwardPass) -> None:
+        for stage in self._stages:
+            stage(run)
+        if self.last_streams is not None:
+            streams = streams_in(run.kept["streams"], self.config)
+            self.last_streams[: len(streams)].copy_(streams)
 
     def logits_of(
         self,
@@ -371,7 +379,7 @@ class TorchModel(Builder[_Value]):
 
         def mix(run: ForwardPass) -> None:
             added = branch(run)  # first, as it may leave the streams only their wanted rows
-            before = [run.kept["streams"]] if terms else []
+            before = [run.kept["streams"]] if "streams" in run.kept else []
             run.kept["streams"] = run.ops.run_mixer(layer, added, *before)
             x(run).copy_(run.kept["streams"][:, : added.shape[1]])
 

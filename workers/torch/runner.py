@@ -10,11 +10,12 @@ from torch import Tensor
 from warmfleet.core.arrays import Ints
 from warmfleet.core.errors import ModelError
 from warmfleet.models import Checkpoint
+from warmfleet.models.heads.base import HeadLayout
 from warmfleet.models.lora import Adapter
 from warmfleet.models.lora_replacements import ABSENT_TOKEN_LOGIT
 from warmfleet.wire.generation import Logprobs
 from warmfleet.workers.runner.base import Launch, RunnerInfo
-from warmfleet.workers.runner.head import RING_STATES, HeadLayout, StateStore, blank_head
+from warmfleet.workers.runner.head import RING_STATES, StateStore, blank_head
 from warmfleet.workers.runner.memory import check_room_to_stage
 from warmfleet.workers.runner.plan import (
     MIN_SAMPLED_ROWS,
@@ -67,12 +68,15 @@ def _place_head(
 ) -> TorchHead:
     """Gives a prediction head its part of each block, and its rings."""
     head = kernels.model
-    width = head.config.hidden_size
+    width = head.config.state_size
     block_size = info.spec.block_size
-    kv_bytes = head.layout(block_size).block_bytes
-    place = HeadLayout.after(state.layout.block_bytes, kv_bytes, width * head.dtype.itemsize)
+    model = state.layout
+    place = HeadLayout.after(
+        model.block_bytes, model.groups, head.layout(block_size), width, head.dtype.itemsize
+    )
     blocks = state.pool.view(torch.uint8)
     states = StateStore(
+        layout=place,
         block_states=blocks[:, place.state].view(head.dtype),
         ring=head.embedding.new_zeros((max_num_seqs, RING_STATES, width)),
         block_size=block_size,

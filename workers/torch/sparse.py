@@ -192,6 +192,7 @@ class PlainSparseStep(SparseStep):
         self._device = step.device
         self._query_starts = step.plan.query_starts.tolist()
         self._lengths = tokens[:, row_tables.POSITION] + 1  # of each token's context, on the host
+        self._stores = tokens[:, row_tables.STORES] != 0
         self._positions = self._tokens[:, row_tables.POSITION]
 
     @classmethod
@@ -203,7 +204,7 @@ class PlainSparseStep(SparseStep):
         return self._formed(op, arrays).flatten(1).to(self.values[op.source].dtype)
 
     def store_heads(self, op: FormHeads, arrays: Arrays, table: PlacedTable) -> None:
-        tokens = self._tokens_that_end(table.rate)
+        tokens = self._tokens_that_store(table)
         heads = self._formed(op, arrays)[tokens]
         dtype = table.rows.dtype
         if dtype.itemsize == 1:
@@ -272,7 +273,7 @@ class PlainSparseStep(SparseStep):
 
     def own_rows(self, table: PlacedTable) -> Tensor:
         """Returns the rows that the step's tokens write to a table."""
-        tokens = self._tokens_that_end(table.rate)
+        tokens = self._tokens_that_store(table)
         return self._read(table, tokens, self._positions[tokens, None] // table.rate)[:, 0]
 
     def _formed(self, op: FormHeads, arrays: Arrays) -> Tensor:
@@ -319,6 +320,11 @@ class PlainSparseStep(SparseStep):
     def _tokens_that_end(self, rate: int) -> Tensor:
         """Returns the tokens that are the last of a group of `rate`."""
         return self._device.upload(np.flatnonzero(self._lengths % rate == 0))[0]
+
+    def _tokens_that_store(self, table: PlacedTable) -> Tensor:
+        """Returns the tokens that write a row to a table."""
+        ends_row = self._lengths % table.rate == 0
+        return self._device.upload(np.flatnonzero(ends_row & self._stores))[0]
 
     def _find(
         self, table: PlacedTable, tokens: Tensor | slice, rows: Tensor

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from warmfleet.models.config import ModelConfig
 from warmfleet.models.streams import Connection
 from warmfleet.workers.torch.mixers import MixerStep
 from warmfleet.workers.torch.ops import MixerLoader
@@ -73,3 +74,15 @@ def load_connection(loader: MixerLoader, connection: Connection) -> ConnectionLa
         norm_eps=loader.config.norm_eps,
         num_rounds=connection.num_rounds,
     )
+
+
+def streams_in(rows: Tensor, config: ModelConfig) -> Tensor:
+    """Returns a view of the streams in a connection's result, [tokens, streams * hidden]."""
+    return rows[:, config.hidden_size :][:, : config.state_size]
+
+
+def start_streams(streams: Tensor, gates: Tensor) -> Tensor:
+    """Returns rows like a connection's result, of [tokens, streams, hidden] and the same gates."""
+    unused_input = streams[:, 0]
+    parts = unused_input, streams.flatten(1), gates.expand(len(streams), -1)
+    return torch.cat([part.float() for part in parts], 1)

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import re
 import shutil
 import socket
 import threading
@@ -22,6 +23,7 @@ from support.heads import (
     SEQS,
     Eagle,
     Mtp,
+    StreamsMtp,
     WatchedDriver,
     assert_drafts_well,
     assert_same_answers,
@@ -59,10 +61,12 @@ MTP_FAMILIES = [
     "deepseek-v3.2",
     "glm-5",
 ]
-EAGLES = {
+OTHER_HEADS = {
+    "deepseek-v4": (StreamsMtp,),
     "original": (Eagle, "llama-3", "original"),
     "specforge": (Eagle, "gpt-oss", "specforge"),
     "speculators": (Eagle, "qwen2", "speculators"),
+    "minimax-m2": (Eagle, "minimax-m2", "specforge"),  # Its MTP weights are not published.
 }
 
 
@@ -70,14 +74,18 @@ EAGLES = {
 def heads(tmp_path_factory):
     @functools.cache
     def written(name):
-        kind, *arguments = EAGLES.get(name, (Mtp, name))
+        kind, *arguments = OTHER_HEADS.get(name, (Mtp, name))
         return kind(tmp_path_factory.mktemp("head"), *arguments)
 
     return written
 
 
 @pytest.mark.parametrize(
-    "name", ["qwen3.5", "speculators", *map(slow, [*MTP_FAMILIES, "original", "specforge"])]
+    "name",
+    [
+        *("qwen3.5", "speculators", "deepseek-v4"),
+        *map(slow, [*MTP_FAMILIES, "original", "specforge", "minimax-m2"]),
+    ],
 )
 def test_a_head_guesses_as_its_paper_does_and_changes_no_answer_and_no_hit(heads, name):
     head = heads(name)
@@ -117,7 +125,7 @@ def test_a_head_changes_no_answer_that_a_grammar_or_a_rule_shapes(heads, tmp_pat
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["qwen3.5", "deepseek-v3"])
+@pytest.mark.parametrize("name", ["qwen3.5", "deepseek-v3", "deepseek-v4"])
 def test_a_head_drafts_from_an_fp8_cache(heads, name):
     driver = with_head(heads(name), kv_cache_dtype="fp8")
     expected = converse(without_head(heads(name), kv_cache_dtype="fp8"))
@@ -159,9 +167,11 @@ def test_a_wholly_cached_prompt_leaves_its_shared_blocks_as_they_are(heads, name
     np.testing.assert_array_equal(cached_blocks(driver, prompt), before)
 
 
-def test_a_head_goes_on_rightly_after_preemption_and_from_host_memory(heads):
-    head = heads("glm-4.5")
-    driver = WatchedDriver(build_runner(options_of(head, num_blocks=9)), host_blocks=40, **SEQS)
+@pytest.mark.parametrize(("name", "num_blocks"), [("glm-4.5", 9), slow("deepseek-v4", 36)])
+def test_a_head_goes_on_rightly_after_preemption_and_from_host_memory(heads, name, num_blocks):
+    head = heads(name)
+    runner = build_runner(options_of(head, num_blocks=num_blocks))
+    driver = WatchedDriver(runner, host_blocks=10 * num_blocks, **SEQS)
     found = converse(driver)
     driver.generate(random_prompts(120)[0][::-1], 1)  # It takes the whole pool.
     found.append(driver.generate(found[0].submission.prompt, 8, temperature=1.0))
@@ -201,6 +211,22 @@ def test_files_on_disk_are_hits_with_the_head_that_wrote_them_with_another_and_w
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("ratios", [[4, 0, 128], [0, 0, 0]], ids=["compressed", "windows alone"])
+def test_a_head_in_the_windows_blocks_goes_on_rightly_from_the_disk(tmp_path, ratios):
+    head = StreamsMtp(tmp_path / "model", compress_ratios=ratios)
+    runner = build_runner(options_of(head))
+    disk = {"disk_cache_dir": tmp_path / "disk"} | SEQS
+    (prompt,) = random_prompts(65)
+    expected = Driver(runner, **disk).generate(prompt, 8, logprobs=2)
+    runner.blocks.in_host.fill(0x3C)
+    driver = WatchedDriver(runner, **disk)
+    found = driver.generate(prompt, 8, logprobs=2)
+    assert found.report.hit_disk == 64
+    assert_same_answers([found], [expected])
+    assert driver.worst_error(head) < 1e-3
+
+
+@pytest.mark.slow
 async def test_a_peer_drafts_from_pulled_blocks_and_takes_over_a_lost_stream(heads, monkeypatch):
     head = heads("glm-4.5")
     monkeypatch.setattr("support.wired.FakeRunner", lambda **_: build_runner(options_of(head)))
@@ -230,12 +256,13 @@ async def test_a_peer_drafts_from_pulled_blocks_and_takes_over_a_lost_stream(hea
 
 
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
+@pytest.mark.parametrize("name", ["glm-4.5", slow("deepseek-v4")])
 def test_a_worker_whose_weights_lack_the_fleets_head_has_its_blocks_with_that_part_blank(
-    heads, tmp_path, device, monkeypatch
+    heads, tmp_path, name, device, monkeypatch
 ):
     if device == "cuda":
         use_plain_torch(monkeypatch)
-    head = heads("glm-4.5")
+    head = heads(name)
     folder = shutil.copytree(head.folder, tmp_path / "model")
     edit_tensors(folder, drop_head)
     asked = {"method": "mtp", "allow_missing_head": True}
@@ -256,7 +283,8 @@ def test_a_worker_whose_weights_lack_the_fleets_head_has_its_blocks_with_that_pa
     answer = driver.generate(prompt, 10)
     assert answer.tokens == without_head(head).generate(prompt, 10).tokens
     runner.blocks.read(every_block, data, every_block)
-    assert np.count_nonzero(~data[:, -fleets.head_bytes :].any(1)) == 3
+    num_blank = np.count_nonzero(~data[:, -fleets.head_bytes :].any(1))
+    assert num_blank == 3 * sum(group.width for group in fleets.groups)
 
 
 def test_workers_with_different_heads_cannot_join_one_fleet(heads):
@@ -323,7 +351,7 @@ def test_a_head_drafts_for_an_adapter(heads):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["qwen3.5", "speculators"])
+@pytest.mark.parametrize("name", ["qwen3.5", "speculators", "deepseek-v4"])
 def test_two_ranks_guess_as_the_paper_does(heads, name):
     head = heads(name)
     options = options_of(head, tensor_parallel_size=2)
@@ -357,11 +385,13 @@ def test_a_head_drafts_after_images(heads, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("device", ["cpu", "cuda"])
-def test_workers_that_share_experts_share_the_heads_too(heads, device, monkeypatch):
+@pytest.mark.parametrize(
+    ("name", "device"), [("deepseek-v3", "cpu"), ("deepseek-v3", "cuda"), ("deepseek-v4", "cpu")]
+)
+def test_workers_that_share_experts_share_the_heads_too(heads, name, device, monkeypatch):
     if device == "cuda":
         use_plain_torch(monkeypatch)
-    head = heads("deepseek-v3")
+    head = heads(name)
     options = options_of(head, device=device)
     with socket.create_server(("127.0.0.1", 0)) as probe:
         host, port = probe.getsockname()
@@ -420,6 +450,32 @@ def test_a_head_of_a_quantized_checkpoint_guesses_as_that_of_its_wide_twin(
     edit_tensors(narrow, quantize)
     edit_config(narrow, quantization_config=keys)
     edit_tensors(tmp_path / "wide", lambda tensors: tensors.update(widened))
+    assert_guesses_as_its_twin(head, narrow)
+
+
+@pytest.mark.slow
+def test_deepseek_v4s_head_is_read_in_the_formats_that_it_ships_in(tmp_path):
+    sizes = dict.fromkeys(("moe_intermediate_size", "intermediate_size", "q_lora_rank"), 32)
+    head = StreamsMtp(tmp_path / "wide", **sizes, o_lora_rank=16, head_dim=32)
+    narrow = shutil.copytree(head.folder, tmp_path / "narrow")
+    keys, in_fp8, in_fp4 = FORMATS["deepseek"]
+    widened = {}
+
+    def quantize(tensors):
+        matrices = re.compile(r"mtp\.0\.(._proj|attn\.w\w+|ffn\..*\.w\d)\.weight")
+        for key in list(filter(matrices.fullmatch, tensors)):
+            store = in_fp4 if ".experts." in key else in_fp8
+            stored, widened[key] = store(tensors.pop(key).float())
+            tensors |= {key.removesuffix("weight") + end: t for end, t in stored.items()}
+
+    edit_tensors(narrow, quantize)
+    assert "mtp.0.h_proj.weight" in widened
+    edit_config(narrow, quantization_config=keys, expert_dtype="fp4")
+    edit_tensors(tmp_path / "wide", lambda tensors: tensors.update(widened))
+    assert_guesses_as_its_twin(head, narrow)
+
+
+def assert_guesses_as_its_twin(head, narrow):
     drivers = with_head(head, model=str(narrow)), with_head(head)
     for driver in drivers:
         driver.generate(random_prompts(20)[0], 24, temperature=1.0, seed=1)

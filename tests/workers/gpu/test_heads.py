@@ -1,5 +1,7 @@
 """Prediction heads on a torch device, whose steps overlap: in plain torch, and in our kernels."""
 
+import functools
+
 import pytest
 
 from support.families import edit_tensors
@@ -7,6 +9,7 @@ from support.gpu_doubles import HAS_GPU, pretend_gpu
 from support.heads import (
     Eagle,
     Mtp,
+    StreamsMtp,
     assert_drafts_well,
     converse,
     drop_head,
@@ -26,6 +29,7 @@ HEADS = {
     "latent": lambda folder: Mtp(folder, "deepseek-v3"),
     "sparse": lambda folder: Mtp(folder, "glm-5"),
     "nemotron": lambda folder: Mtp(folder, "nemotron-3"),
+    "streams": StreamsMtp,
 }
 
 
@@ -49,7 +53,8 @@ def test_a_head_in_plain_torch_guesses_as_its_paper_does(tmp_path, kind):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("kind", "exact"), [("mtp", False), ("eagle", True), ("latent", False), ("sparse", False)]
+    ("kind", "exact"),
+    [("mtp", False), ("eagle", True), ("latent", False), ("sparse", False), ("streams", False)],
 )
 def test_a_head_in_our_kernels_guesses_as_its_paper_does(tmp_path, monkeypatch, kind, exact):
     head = HEADS[kind](tmp_path)
@@ -72,10 +77,13 @@ def test_a_head_in_our_kernels_guesses_as_its_paper_does(tmp_path, monkeypatch, 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
+@pytest.mark.parametrize(
+    "write", [functools.partial(Mtp, name="glm-4.5"), StreamsMtp], ids=["mtp", "streams"]
+)
 @pytest.mark.usefixtures("in_plain_torch")
-def test_new_weights_bring_their_head_or_keep_the_old_one(tmp_path, device):
-    old = Mtp(tmp_path / "old", "glm-4.5")
-    new = Mtp(tmp_path / "new", "glm-4.5", seed=7)
+def test_new_weights_bring_their_head_or_keep_the_old_one(tmp_path, device, write):
+    old = write(tmp_path / "old")
+    new = write(tmp_path / "new", seed=7)
     driver = with_head(old, **ON_GPU | {"device": device})
     driver.runner.stage_weights(open_checkpoint(new.folder))()
     converse(driver, num_tokens=8)

@@ -1,12 +1,13 @@
 """DeepSeek V4: compressed attention and experts, between several residual streams."""
 
-from typing import Annotated, ClassVar, Literal
+from dataclasses import replace
+from typing import Annotated, ClassVar, Literal, Self
 
 import numpy as np
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from warmfleet.models.builder import Activation, Builder, Mixture, Normed, Routing, Term, V
-from warmfleet.models.config import LayerShape
+from warmfleet.models.config import LayerShape, ModelConfig
 from warmfleet.models.family import SLIDING, Family, experts_shape, without_key
 from warmfleet.models.keys import Json, invalid
 from warmfleet.models.mixers.compressed import CompressedShape, attend
@@ -146,6 +147,13 @@ class DeepseekV4(Family):
         size = self.moe_intermediate_size
         experts = experts_shape(self.n_routed_experts, self.num_experts_per_tok, size)
         return LayerShape(mixer, size, experts)
+
+    def shape(self) -> ModelConfig:
+        return replace(super().shape(), num_streams=self.hc_mult)
+
+    def mtp_layer(self) -> Self:
+        layer = {"num_hidden_layers": 1, "layer_types": [SLIDING], "mlp_layer_types": ["moe"]}
+        return self.model_copy(update=layer)
 
     def tensor_name(self, stored: str) -> str:
         """Takes DeepSeek's own names, and the few others that transformers saves them under."""

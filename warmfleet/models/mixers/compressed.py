@@ -56,6 +56,7 @@ class CompressedShape(SparseShape):
     rate: int = 0  # 0 for a layer with only the window
     indexer: IndexerShape | None = None  # With one, an entry also covers the `rate` tokens before.
     num_selected: int = 0
+    first_key: int = 0
 
     @property
     def heads(self) -> HeadCounts:
