@@ -7,8 +7,9 @@ from dataclasses import replace
 import numpy as np
 
 from support.families import VOCAB_SIZE, family_folder, write_family
-from support.stepping import random_prompts, reference_logprobs, score
+from support.stepping import plan_of, random_prompts, reference_logprobs, score
 from warmfleet.models.families.deepseek_v32 import DeepseekV32
+from warmfleet.workers.runner.base import run_step
 
 NAMES = ["deepseek-v3.2", "glm-5", "deepseek-v4"]
 # With two heads, a quarter of all keys score exactly 0. Each layer takes more than a round of keys.
@@ -46,3 +47,23 @@ def assert_hides_the_first_token(start, monkeypatch):
     folder, (prompt,) = family_folder("glm-5"), random_prompts(18)
     expected = reference_logprobs(folder, prompt[1:])[range(16), prompt[2:]]
     np.testing.assert_allclose(score(start(folder), prompt).chosen[1:], expected, atol=1e-3)
+
+
+def assert_a_cached_last_token_stores_nothing(runner):
+    """Its block is shared. Another token stands for a run that rounds otherwise than the first."""
+    info = runner.info
+    prompt = list(range(1, 1 + info.spec.block_size))
+    tables = np.array([[1]], np.int32)
+    run_step(runner, plan_of(info, [prompt], [0], tables))
+    again = plan_of(info, [[*prompt[:-1], 99]], [len(prompt) - 1], tables)
+
+    def shared_block():
+        data = np.zeros((1, info.block_bytes), np.uint8)
+        runner.blocks.read(tables[0], data, np.zeros(1, np.int32))
+        return data.tobytes()
+
+    before = shared_block()
+    run_step(runner, replace(again, kv_slots=again.kv_slots + info.spec.block_size))
+    assert shared_block() == before
+    run_step(runner, again)
+    assert shared_block() != before

@@ -8,7 +8,13 @@ import torch
 
 from support.engines import Driver, assert_drafts_change_nothing
 from support.families import family_folder
-from support.sparse_models import NAMES, TIED_PROMPTS, assert_hides_the_first_token, write_with_ties
+from support.sparse_models import (
+    NAMES,
+    TIED_PROMPTS,
+    assert_a_cached_last_token_stores_nothing,
+    assert_hides_the_first_token,
+    write_with_ties,
+)
 from support.stepping import assert_scores_like_transformers, random_prompts, score, small_options
 from support.sweeps import sweep
 from support.torch_runners import plain_runner
@@ -93,3 +99,7 @@ def test_the_last_token_of_a_wholly_cached_prompt_runs_again_with_the_same_bits(
 
 def test_a_prediction_heads_layer_sees_nothing_of_position_0(monkeypatch):
     assert_hides_the_first_token(start, monkeypatch)
+
+
+def test_the_last_token_of_a_wholly_cached_prompt_leaves_its_block_as_it_is():
+    assert_a_cached_last_token_stores_nothing(start(family_folder("glm-5")))

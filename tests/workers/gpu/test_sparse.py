@@ -5,7 +5,12 @@ import torch
 
 from support.families import family_folder
 from support.gpu_doubles import HAS_GPU
-from support.sparse_models import NAMES, assert_hides_the_first_token, write_with_ties
+from support.sparse_models import (
+    NAMES,
+    assert_a_cached_last_token_stores_nothing,
+    assert_hides_the_first_token,
+    write_with_ties,
+)
 from support.stepping import assert_scores_like_transformers, random_prompts
 from support.sweeps import sweep
 from support.torch_runners import fused_runner
@@ -64,3 +69,9 @@ def test_a_prediction_heads_layer_sees_nothing_of_position_0(gpu, monkeypatch):
     assert_hides_the_first_token(
         lambda folder: fused_runner(gpu, folder, thin_products=False), monkeypatch
     )
+
+
+@pytest.mark.slow
+def test_the_last_token_of_a_wholly_cached_prompt_leaves_its_block_as_it_is(gpu):
+    runner = fused_runner(gpu, family_folder("glm-5"), thin_products=False)
+    assert_a_cached_last_token_stores_nothing(runner)
