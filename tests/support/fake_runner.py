@@ -260,6 +260,8 @@ class FakeRunner:
         flat, columns = self._kv.reshape(-1, 2), self._columns(plan)
         for source, target in plan.block_copies:
             self._kv[target] = self._kv[source]
+        if plan.cleared_blocks is not None:
+            self._kv[plan.cleared_blocks] = 0
         before = plan.states and self._kv[plan.states.sources]
         self.scribble(plan, 0)  # what a step that fails leaves behind
         if self.before_run is not None:

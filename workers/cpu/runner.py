@@ -25,7 +25,7 @@ from warmfleet.workers.cpu.program import Threads
 from warmfleet.workers.cpu.sampler import Sampler
 from warmfleet.workers.cpu.sizing import COMPUTE_TYPES, LOGIT_ROWS, kv_type, pool_layout
 from warmfleet.workers.runner.base import FinishedLaunch, HostBlocks, Launch, RunnerInfo
-from warmfleet.workers.runner.head import RING_STATES, StateStore, blank_head
+from warmfleet.workers.runner.head import RING_STATES, StateStore
 from warmfleet.workers.runner.memory import check_room_to_stage
 from warmfleet.workers.runner.plan import (
     NO_ADAPTER,
@@ -142,6 +142,8 @@ class CpuRunner:
             return FinishedLaunch(functools.partial(self._finish, self._head, plan))
         for source, target in plan.block_copies.tolist():
             self._blocks[target] = self._blocks[source]
+        if plan.cleared_blocks is not None:
+            self._blocks[plan.cleared_blocks] = 0
         if len(plan.token_ids):
             self._forward(plan)
         return FinishedLaunch(functools.partial(self._finish, self._model, plan))
@@ -149,7 +151,6 @@ class CpuRunner:
     def _forward(self, plan: StepPlan) -> None:
         if self._head is None or plan.head is None:
             self._model.forward(plan, plan.wanted_rows())
-            blank_head(self._blocks, plan, self._info.spec, upload=lambda *arrays: arrays)
             return
         every_row = np.arange(len(plan.token_ids), dtype=np.int32)  # MTP reads the last states.
         self._model.forward(plan, plan.wanted_rows() if self._taps else every_row)

@@ -90,7 +90,9 @@ class Engine:
         scheduler = Scheduler(self._limits, self.pool, host, drafter, self._prefill_rate, head)
         self._scheduler = scheduler
         self._adapters = HeldAdapters(runner, scheduler.adapter_in, clock)
-        self._stepper = Stepper(runner, scheduler, self._adapters, self._prefill_rate, clock)
+        self._stepper = Stepper(
+            runner, scheduler, self._adapters, self._prefill_rate, clock, has_disk=disk is not None
+        )
         self._grammar_queue = GrammarQueue(grammars, self._wake)
         self._tower_queue = None if tower is None else TowerQueue(tower, mover, self._wake)
 

@@ -4,12 +4,13 @@ import contextlib
 import logging
 import threading
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import NamedTuple, TypeVar
 
 from warmfleet.core.errors import GenerationError, RunnerBrokenError
 from warmfleet.core.rate import Rate
 from warmfleet.workers.engine.lora_loading import HeldAdapters
-from warmfleet.workers.runner.base import Launch, Runner, run_step
+from warmfleet.workers.runner.base import Launch, Runner, RunnerInfo, run_step
 from warmfleet.workers.runner.plan import NO_RULES, StepPlan, StepResult
 from warmfleet.workers.scheduler import kernels
 from warmfleet.workers.scheduler.head_drafter import DraftPass, RunHead
@@ -34,6 +35,18 @@ class _Collected(NamedTuple):
     began_s: float
 
 
+def _must_clear_blocks(info: RunnerInfo, has_disk: bool) -> bool:
+    """Says whether what an earlier sequence left in a block could get anywhere.
+
+    Cache groups share one size of block, so most leave a part of theirs unwritten. No step reads
+    that part. But in a file it would outlive a forget of the earlier sequence's owner. And a worker
+    whose weights lack the fleet's head lends blocks to others, which do read the head's part.
+    """
+    spec = info.spec
+    lacks_head = spec.head_bytes > 0 and not info.has_head
+    return lacks_head or (has_disk and bool(spec.groups.tails))
+
+
 class Stepper:
     """Launches each planned step, and commits it or undoes it.
 
@@ -52,6 +65,7 @@ class Stepper:
         adapters: HeldAdapters,
         prefill_rate: Rate,
         clock: Callable[[], float],
+        has_disk: bool,
     ) -> None:
         self.decode_rate = Rate()
         self.num_computed_prompt_tokens = 0
@@ -60,6 +74,7 @@ class Stepper:
         self._adapters = adapters
         self._prefill_rate = prefill_rate
         self._clock = clock
+        self._clears_blocks = _must_clear_blocks(runner.info, has_disk)
         self._launched: Launch | None = None  # sampled, and not yet collected
         self._began_s = 0.0  # when the device came to the oldest step in flight
         self._last: _Collected | None = None  # until a pause
@@ -119,9 +134,14 @@ class Stepper:
             self._collect(launch)
 
     def _launch(self, step: Step) -> Launch:
-        if step.plan.adapters is not None:
-            _attempt(self._adapters.load, step.plan.adapters)
-        return self._await_model(self._runner.launch, step.plan)
+        plan = step.plan
+        if plan.adapters is not None:
+            _attempt(self._adapters.load, plan.adapters)
+        if self._clears_blocks and len(plan.token_ids):
+            spec = self._runner.info.spec
+            if len(begun := plan.begun_blocks(spec.block_size, spec.groups.has_full)):
+                plan = replace(plan, cleared_blocks=begun)
+        return self._await_model(self._runner.launch, plan)
 
     def _collect(self, launch: Launch, successor: Launch | None = None) -> None:
         """Waits for the oldest step's result, and commits it."""

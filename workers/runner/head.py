@@ -26,7 +26,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from warmfleet.core.arrays import Floats
-from warmfleet.core.spec import FleetSpec
 from warmfleet.models.config import ModelConfig
 from warmfleet.models.heads.base import HeadLayout
 from warmfleet.models.heads.weights import HeadParts, HeadWeights
@@ -64,26 +63,6 @@ def with_head(
         working_bytes=needs.working_bytes + max_num_seqs * RING_STATES * state_bytes,
         block_bytes=needs.block_bytes + layout.num_bytes,
     )
-
-
-def blank_head(
-    blocks: Rows, plan: StepPlan, spec: FleetSpec, upload: Callable[..., Sequence[Rows]]
-) -> None:
-    """Zeroes the head's part of the blocks that a step has filled without running a head.
-
-    A worker whose weights lack the fleet's head lends blocks to others that still have it. They
-    must not find there what an earlier sequence left.
-    """
-    if not spec.head_bytes:
-        return
-    size = spec.block_size
-    slots = [plan.kv_slots] if spec.groups.has_full else []
-    if plan.windows is not None:
-        slots.extend(plan.windows.kv_slots)
-    filled = np.stack(slots)[:, plan.positions % size == size - 1].ravel() // size
-    if len(filled):
-        (block_ids,) = upload(filled)
-        blocks[block_ids, -spec.head_bytes :] = 0
 
 
 class RowOperations(Protocol):

@@ -247,6 +247,7 @@ class StepPlan:
     # stands for `positions`.
     last_seen: Ints | None = None
     head: HeadPlan | None = None
+    cleared_blocks: BlockIds | None = None  # set to zeros, after the copies and before the model
 
     @property
     def is_draft(self) -> bool:
@@ -256,6 +257,18 @@ class StepPlan:
     def for_head(self) -> "StepPlan":
         """Returns the step as a head sees it: with no adapters, and images as their tokens."""
         return replace(self, adapters=None, images=None, rotary_positions=None, last_seen=None)
+
+    def begun_blocks(self, block_size: int, has_full_attention: bool) -> BlockIds:
+        """Returns the blocks of all cache groups that this step is the first to write to."""
+        begins_block = self.positions % block_size == 0
+        parts = [self.kv_slots[begins_block] // block_size] if has_full_attention else []
+        if self.windows is not None:
+            parts.append(self.windows.kv_slots[:, begins_block].ravel() // block_size)
+        if self.states is not None:
+            has_moved = (self.states.sources != self.states.targets).any(1)
+            is_first = self.positions[self.query_starts[:-1]] == 0
+            parts.append(self.states.targets[has_moved | is_first].ravel())
+        return np.concatenate(parts, dtype=np.int32)
 
     def token_adapters(self) -> Ints | None:
         """Returns each token's LoRA slot, or None if no sequence has an adapter."""

@@ -63,6 +63,11 @@ class DeviceBlocks:
             (index,) = self._device.upload(pairs[part])
             self._pool[index[:, 1]] = self._pool[index[:, 0]]
 
+    def clear(self, block_ids: BlockIds) -> None:
+        """Queues the zeroing of blocks, as part of a step."""
+        (index,) = self._device.upload(block_ids.astype(np.int64))
+        self._pool.index_fill_(0, index, 0)
+
     def _read(self, block_ids: BlockIds, host: Tensor, rows: Ints) -> None:
         """Copies blocks to pinned memory, in the order of its rows, which makes the runs long."""
         order = np.argsort(rows)

@@ -15,7 +15,7 @@ from warmfleet.models.lora import Adapter
 from warmfleet.models.lora_replacements import ABSENT_TOKEN_LOGIT
 from warmfleet.wire.generation import Logprobs
 from warmfleet.workers.runner.base import Launch, RunnerInfo
-from warmfleet.workers.runner.head import RING_STATES, StateStore, blank_head
+from warmfleet.workers.runner.head import RING_STATES, StateStore
 from warmfleet.workers.runner.memory import check_room_to_stage
 from warmfleet.workers.runner.plan import (
     MIN_SAMPLED_ROWS,
@@ -114,6 +114,8 @@ class TorchRunner:
                 assert head is not None
                 return head.draft(plan)
             self.blocks.copy_within(plan.block_copies)
+            if plan.cleared_blocks is not None:
+                self.blocks.clear(plan.cleared_blocks)
             wanted = plan.wanted_rows()
             if head is not None and not head.model.taps_read:  # MTP reads every last state.
                 wanted = np.arange(len(plan.token_ids), dtype=np.int32)
@@ -123,9 +125,6 @@ class TorchRunner:
             launch = _TorchLaunch(self, plan, wanted, hidden)
             if head is not None:
                 head.store(plan, lambda: launch.final_states(wanted))
-            else:
-                blocks = self.state.pool.view(torch.uint8)
-                blank_head(blocks, plan, self.info.spec, self._device.upload)
             return launch
 
     def load_adapter(self, lora_slot: int, adapter: Adapter) -> None:

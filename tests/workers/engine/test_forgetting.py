@@ -5,10 +5,14 @@ import time
 from concurrent.futures import Future
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from support.engines import Driver, make_submission, only_window, tokens, with_state, with_window
 from support.fake_runner import FakeRunner
+from support.families import family_folder
+from support.heads import use_plain_torch
+from support.stepping import small_options
 from support.wired import Wired
 from warmfleet.core.errors import UnavailableError
 from warmfleet.core.ownership import ForgetOrder, Owner, PastForget
@@ -16,6 +20,7 @@ from warmfleet.core.spec import FULL_ONLY
 from warmfleet.wire.generation import Keep
 from warmfleet.wire.placement import CacheHint, PullSource
 from warmfleet.workers.kv.disk_format import HEADER_BYTES, Deletion, read_provenance
+from warmfleet.workers.start.build import build_runner
 
 PROMPT = tokens(16 * 4 + 1)
 ALICE = ForgetOrder.of("alice")
@@ -177,6 +182,40 @@ def test_the_files_of_other_models_and_of_crashed_writers_go_too(tmp_path):
     counts = Driver(disk_cache_dir=tmp_path).forget(ALICE)
     assert (counts["disk_files"], counts["disk_files_without_owner"]) == (2, 1)
     assert list(tmp_path.glob("*/*")) == [begun]
+
+
+@pytest.mark.parametrize(
+    ("name", "device"),
+    [
+        ("qwen3.5", "cpu"),
+        ("deepseek-v4", "cuda"),
+        *(
+            pytest.param(name, device, marks=pytest.mark.slow)
+            for name in ("gemma-3", "gpt-oss", "nemotron-3", "llama-3", "glm-5")
+            for device in ("cpu", "cuda")
+        ),
+    ],
+)
+def test_no_file_holds_anything_of_an_earlier_owner_of_its_blocks(
+    name, device, tmp_path, monkeypatch
+):
+    """Or a forget would miss it. What two runs write alike cannot come from their pasts."""
+    if device == "cuda":
+        use_plain_torch(monkeypatch)
+    options = small_options(family_folder(name), device=device, num_blocks=80, max_num_seqs=8)
+    written = []
+    for seed in (1, 2):
+        disk = tmp_path / str(seed)
+        driver = Driver(build_runner(options), disk_cache_dir=disk, max_num_seqs=8)
+        for earlier in np.random.default_rng(seed).integers(0, 200, (12, 100)).tolist():
+            driver.generate(earlier, 1, tenant="alice")
+        driver.forget(ALICE)
+        driver.generate(list(range(70)), 12, tenant="bob")
+        # A header has the time, and the checksum covers that.
+        written.append(
+            {file.name: file.read_bytes()[HEADER_BYTES:-16] for file in disk.glob("*/*")}
+        )
+    assert written[0] and written[0] == written[1]
 
 
 def test_a_file_that_cannot_be_deleted_is_an_error(tmp_path, monkeypatch, caplog):

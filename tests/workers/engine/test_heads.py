@@ -283,8 +283,8 @@ def test_a_worker_whose_weights_lack_the_fleets_head_has_its_blocks_with_that_pa
     answer = driver.generate(prompt, 10)
     assert answer.tokens == without_head(head).generate(prompt, 10).tokens
     runner.blocks.read(every_block, data, every_block)
-    num_blank = np.count_nonzero(~data[:, -fleets.head_bytes :].any(1))
-    assert num_blank == 3 * sum(group.width for group in fleets.groups)
+    is_used = (data != 0x3C).any(1)
+    assert is_used.sum() > 3 and not data[is_used, -fleets.head_bytes :].any()
 
 
 def test_workers_with_different_heads_cannot_join_one_fleet(heads):
