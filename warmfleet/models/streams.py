@@ -1,10 +1,14 @@
 """Hyper-connections, as in DeepSeek V4: several residual streams in place of one."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import TypeAlias
 
 import numpy as np
 
 from warmfleet.core.arrays import Floats
+
+_ReadFloats: TypeAlias = Callable[..., Floats]  # as `Weights.floats`: a name, and then a shape
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,17 +38,40 @@ class Connection:
     eps: float
     num_rounds: int
 
-    @staticmethod
-    def last(weights: Floats, scale: Floats, biases: Floats, eps: float) -> "Connection":
-        """Returns the connection before the head, which has weights only for `pre`."""
-        count = len(weights)
+
+@dataclass(frozen=True, slots=True)
+class StreamsShape:
+    """What all of a model's connections have in common. It reads each one's three tensors."""
+
+    num_streams: int
+    hidden_size: int
+    eps: float
+    num_rounds: int
+
+    def between_branches(self, floats: _ReadFloats, name: str) -> Connection:
+        """Reads a connection in a layer. It has one scale each for `pre`, `post` and `comb`."""
+        count = self.num_streams
+        num_gates = count * (count + 2)
+        return Connection(
+            num_streams=count,
+            weights=floats(f"{name}_fn", num_gates, count * self.hidden_size),
+            scales=np.repeat(floats(f"{name}_scale", 3), [count, count, count**2]),
+            biases=floats(f"{name}_base", num_gates),
+            eps=self.eps,
+            num_rounds=self.num_rounds,
+        )
+
+    def last(self, floats: _ReadFloats, name: str) -> Connection:
+        """Reads the connection before the logits, which has weights only for `pre`."""
+        count = self.num_streams
+        weights = floats(f"{name}_fn", count, count * self.hidden_size)
         padding = (0, count * (count + 1))
         return Connection(
             num_streams=count,
             weights=np.pad(weights, (padding, (0, 0))),
-            scales=np.repeat(scale, count * (count + 2)),
-            biases=np.pad(biases, padding),
-            eps=eps,
+            scales=np.repeat(floats(f"{name}_scale", 1), count * (count + 2)),
+            biases=np.pad(floats(f"{name}_base", count), padding),
+            eps=self.eps,
             num_rounds=1,
         )
 

@@ -3,7 +3,6 @@
 from dataclasses import replace
 from typing import Annotated, ClassVar, Literal, Self
 
-import numpy as np
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from warmfleet.models.builder import Activation, Builder, Mixture, Normed, Routing, Term, V
@@ -13,7 +12,7 @@ from warmfleet.models.keys import Json, invalid
 from warmfleet.models.mixers.compressed import CompressedShape, attend
 from warmfleet.models.mixers.sparse import IndexerShape
 from warmfleet.models.rope import read_rope, rope_kind
-from warmfleet.models.streams import Connection
+from warmfleet.models.streams import StreamsShape
 from warmfleet.models.weights import LayerWeights, Weights
 
 _SGLANG = "deepseek_ref"  # the model type of SGLang's FP8 copies
@@ -162,34 +161,16 @@ class DeepseekV4(Family):
         return _TABLE_NAMES.get(name, name if name.startswith("lm_head") else f"model.{name}")
 
     def build(self, ops: Builder[V], weights: Weights) -> None:
+        streams = StreamsShape(self.hc_mult, self.hidden_size, self.hc_eps, self.hc_sinkhorn_iters)
         x = ops.embed(weights.embedding())  # each branch's input, [tokens, hidden]
         branch: list[Term[V]] = []
         for layer in weights.layers():
-            x = ops.connect(x, self._connection(layer, "hc_attn"), *branch)
+            x = ops.connect(x, streams.between_branches(layer.floats, "hc_attn"), *branch)
             attended = attend(ops, layer, ops.norm(x, layer.norm("attn_norm")))
-            x = ops.connect(x, self._connection(layer, "hc_ffn"), attended)
+            x = ops.connect(x, streams.between_branches(layer.floats, "hc_ffn"), attended)
             branch = self._feed_forward(ops, layer, ops.norm(x, layer.norm("ffn_norm")))
-        count = self.hc_mult
-        last = Connection.last(
-            weights.floats("model.hc_head_fn", count, count * self.hidden_size),
-            weights.floats("model.hc_head_scale", 1),
-            weights.floats("model.hc_head_base", count),
-            self.hc_eps,
-        )
-        x = ops.connect(x, last, *branch)
+        x = ops.connect(x, streams.last(weights.floats, "model.hc_head"), *branch)
         ops.logits(ops.norm(x, weights.final_norm()), weights.head())
-
-    def _connection(self, layer: LayerWeights, name: str) -> Connection:
-        count = self.hc_mult
-        num_gates = count * (count + 2)
-        return Connection(
-            num_streams=count,
-            weights=layer.floats(f"{name}_fn", num_gates, count * self.hidden_size),
-            scales=np.repeat(layer.floats(f"{name}_scale", 3), [count, count, count**2]),
-            biases=layer.floats(f"{name}_base", num_gates),
-            eps=self.hc_eps,
-            num_rounds=self.hc_sinkhorn_iters,
-        )
 
     def _feed_forward(self, ops: Builder[V], layer: LayerWeights, x: Normed[V]) -> list[Term[V]]:
         per_token = self.num_experts_per_tok
