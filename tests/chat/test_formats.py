@@ -36,6 +36,7 @@ ARGUMENTS = {
     "route": {"next": {"n": 10}},
     "tags": ["b c", "a"],
 }
+TWO_PATTERNS = {"type": "string", "allOf": [{"pattern": "^a+$"}, {"pattern": "^[ab]+$"}]}
 SEVEN = {"structured_outputs": StructuredOutputsParams(json={"const": {"a": 7}})}
 THINKERS = [
     name for name, source in TEMPLATES.items() if re.search("m.(reasoning|thinking)", source)
@@ -190,6 +191,47 @@ def test_an_enforced_call_has_only_the_stated_keys_unless_more_are_allowed(speak
     assert accepts(text | {"b": 1}, allOf=parts)
 
 
+@pytest.mark.parametrize("name", ["xml", "gemma", "deepseek 3.2", "lfm2"])
+def test_a_strict_call_fits_every_part_of_its_schema(speaker, name):
+    parts = [
+        {"type": "integer", "minimum": 5, "maximum": 9},
+        {"type": ["number", "null"], "minimum": 1},
+        {"type": ["integer", "string"], "maximum": 7, "maxLength": 2},
+        {"type": "string", "minLength": 2, "maxLength": 3},
+        {"enum": [3, 6, 8, "x", "xy", "xyz", None]},
+        {"enum": [6, 9, "xyz", None]},
+        {"anyOf": [{"const": 8}, {"type": "string"}]},
+        {"anyOf": [{"type": "integer"}, {"type": "null"}]},
+    ]
+    rng = random.Random(name)
+    verdicts = set()
+    for _ in range(20):
+        first, second = rng.sample(parts, 2)
+        schema = rng.choice(
+            [
+                {"properties": {"a": {"allOf": [first, second]}}},
+                {"properties": {"a": first | {"allOf": [second]}}},
+                {"allOf": [{"properties": {"a": first}}, {"properties": {"a": second}}]},
+                {"allOf": [{"properties": {"a": first}}, {"additionalProperties": second}]},
+            ]
+        )
+        named = {"type": "function", "function": {"name": "f"}}
+        check = jsonschema.Draft202012Validator(schema).is_valid
+        values = [3, 6, 8, 9, 6.5, "x", "xy", "xyz", None]
+        if not any(check({"a": value}) for value in values):
+            continue
+        prepared = speaker.prepare(name, tools=[tool("f", True, **schema)], tool_choice=named)
+        for value in values:
+            text = written(speaker, name, turn([("f", {"a": value})], reasoning="Hm."))
+            is_allowed = speaker.accepts(prepared, text)
+            assert is_allowed or not check({"a": value}), (schema, value)
+            if is_allowed:  # An XML call may spell a number just as it does a string.
+                ((_, arguments),) = calls_of(speaker.read(prepared, text))
+                assert check(arguments), (schema, value)
+            verdicts.add(is_allowed)
+    assert verdicts == {True, False}
+
+
 @pytest.mark.parametrize(
     ("name", "wrong", "cause"),
     [
@@ -199,6 +241,7 @@ def test_an_enforced_call_has_only_the_stated_keys_unless_more_are_allowed(speak
         ("lfm2", tool("f(", properties={}), "cannot spell the name"),
         ("lfm2", tool("f", properties={"a=": {}}), "cannot spell the key 'a='"),
         ("gemma", tool("f", properties={"a": {"const": {"b}": 1}}}), "cannot spell the key 'b}'"),
+        ("xml", tool("f", properties={"a": TWO_PATTERNS}), "pattern in two joined schemas"),
         ("gemma", tool("f", properties={"a": {"$ref": "#/no"}}), "'/no' does not exist"),
         ("gemma", tool("f", properties={"a": {"$ref": "#/properties/a"}}), "refers to itself"),
         ("gemma", tool("f", properties={"a": {"enum": list(range(2000))}}), "more than 1024"),

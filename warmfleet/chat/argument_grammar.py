@@ -14,8 +14,9 @@ from warmfleet.chat import formats, python_strings
 from warmfleet.chat.call_arguments import write_json
 from warmfleet.chat.formats import CallFormat, Syntax
 from warmfleet.chat.grammar_rules import ANY_TEXT, GrammarRules, either, literal, regex
+from warmfleet.chat.joined_schemas import INEXACT, constants
 from warmfleet.chat.loose_schemas import FORMAT_PATTERNS, is_plain_pattern
-from warmfleet.chat.schemas import INEXACT, alternatives, closed, constants, types_of
+from warmfleet.chat.schemas import alternatives, closed, types_of
 from warmfleet.chat.tools import Schema
 
 # As templates print JSON.
@@ -57,7 +58,8 @@ class ArgumentRules:
         self._rules = rules
         self._form = form
         self._root = closed(schema)
-        self._values: dict[int, str] = {}  # by the id of a part of `_root`
+        # Each value's rule, by the id of its schema. Holding the schema keeps that id its own.
+        self._values: dict[int, tuple[str, object]] = {}
         self._strings: dict[tuple[str, str], str] = {}  # by the arguments of `_escaped_string`
         self._pending: list[tuple[str, object]] = []  # rules that are named, but not written
 
@@ -67,7 +69,7 @@ class ArgumentRules:
         call_end = self._rules.spell(form.after_arguments)
         if form.syntax in (Syntax.OBJECT, Syntax.JSON):
             return f"{self._json(self._root)} {call_end}"
-        wholes = alternatives(self._root, self._root)
+        wholes = self._exact_alternatives(self._root)
         if form.syntax is Syntax.XML:
             symbols = either([self._tagged(each) for each in wholes])
         else:
@@ -78,6 +80,13 @@ class ArgumentRules:
             name, schema = self._pending.pop()
             self._rules.define(name, write_value(schema))
         return symbols
+
+    def _exact_alternatives(self, schema: object) -> list[Schema]:
+        """Returns a schema's `alternatives`, unless one allows more than the schema does."""
+        options = list(alternatives(schema, self._root))
+        if keyword := next((each[INEXACT] for each in options if INEXACT in each), None):
+            raise ValueError(f"this model's format cannot enforce {keyword} in two joined schemas")
+        return options
 
     def _json(self, schema: Schema) -> str:
         """Returns a rule that leaves a JSON value to llguidance."""
@@ -142,7 +151,7 @@ class ArgumentRules:
         # Each option is a value with all that follows it. Some formats open strings differently.
         texts: list[str] = []
         others: list[str] = []
-        for each in alternatives(schema, self._root):
+        for each in self._exact_alternatives(schema):
             kind = _type_of(each)
             values = constants(each) or _ALL_VALUES.get(str(kind))
             if values is not None:
@@ -251,13 +260,13 @@ class ArgumentRules:
         """Names a rule that is written later, so that a schema may refer to itself."""
         if id(schema) not in self._values:
             name = self._rules.new_name()
-            self._values[id(schema)] = name
+            self._values[id(schema)] = name, schema
             self._pending.append((name, schema))
-        return self._values[id(schema)]
+        return self._values[id(schema)][0]
 
     def _quoted_value(self, schema: object) -> str:
         """Returns the symbols for a value in Gemma's style."""
-        return either([self._quoted(each) for each in alternatives(schema, self._root)])
+        return either([self._quoted(each) for each in self._exact_alternatives(schema)])
 
     def _quoted(self, schema: Schema) -> str:
         """Does as `_quoted_value`, for one of the `alternatives`."""

@@ -1,11 +1,13 @@
 """Answers the questions about a JSON schema that reading and enforcing a call raise."""
 
 import contextlib
+import operator
 from collections.abc import Iterator, Mapping
 from typing import Any
 from urllib.parse import unquote
 
 from warmfleet.api.limits import MAX_SCHEMA_WIDTH
+from warmfleet.chat.joined_schemas import constants, joined
 from warmfleet.chat.tools import Schema
 
 JSON_TYPES: dict[type, str] = {
@@ -26,12 +28,13 @@ _JOINING = ("allOf", "anyOf", "oneOf", "$ref")
 _CONDITIONAL = ("then", "else", "dependentSchemas", "dependencies")
 _BY_NAME = ("properties", "patternProperties", "$defs", "definitions")
 _NESTING = ("items", "prefixItems", "additionalProperties", "allOf", "anyOf", "oneOf")
-_ANNOTATIONS = ("title", "description", "default", "examples")
-_ADDED_UP = ("properties", "required", "allOf")
-
-# A keyword of ours, in one of `alternatives` whose parts each limit the same thing. It has only one
-# of those limits, so it may allow more than they do together.
-INEXACT = "x-inexact"
+_LENGTH_TESTS = {"minLength": operator.ge, "maxLength": operator.le}
+_BOUND_TESTS = {
+    "minimum": operator.ge,
+    "maximum": operator.le,
+    "exclusiveMinimum": operator.gt,
+    "exclusiveMaximum": operator.lt,
+}
 
 
 def alternatives(schema: object, root: Schema, max_steps: int = _MAX_STEPS) -> Iterator[Schema]:
@@ -50,12 +53,12 @@ def alternatives(schema: object, root: Schema, max_steps: int = _MAX_STEPS) -> I
             continue
         if not isinstance(node, Mapping) or len(node) > _MAX_KEYWORDS:
             node = {}
-        merged = _merged(outer, node)
+        merged = joined(outer, node)
         key = next((key for key in _JOINING if key in merged), None)
         if key is None and isinstance(merged.get("type"), list):
             key = "type"
         if key is None:
-            yield merged
+            yield from _with_fitting_constants(merged)
             continue
         value = merged.pop(key)
         if key == "$ref":
@@ -72,26 +75,29 @@ def alternatives(schema: object, root: Schema, max_steps: int = _MAX_STEPS) -> I
     raise ValueError("a schema has too many alternatives, or refers to itself")
 
 
-def _merged(outer: Schema, inner: Schema) -> dict[str, Any]:
-    """Returns one schema with the keywords of both. Keys and lists add up; else `inner` wins."""
-    merged = {**outer, **inner}
-    if _differ(outer, inner, ignored=_ANNOTATIONS + _ADDED_UP):
-        merged[INEXACT] = True
-    for key, kind in (("properties", dict), ("required", list), ("allOf", list)):
-        if type(outer.get(key)) is not kind or type(inner.get(key)) is not kind:
-            continue
-        if len(outer[key]) + len(inner[key]) > MAX_SCHEMA_WIDTH:
-            raise ValueError(f"a schema joins more than {MAX_SCHEMA_WIDTH} {key}")
-        merged[key] = outer[key] | inner[key] if kind is dict else outer[key] + inner[key]
-        if kind is dict and _differ(outer[key], inner[key]):
-            merged[INEXACT] = True
-    return merged
+def _with_fitting_constants(schema: dict[str, Any]) -> Iterator[Schema]:
+    """Yields the schema with only the listed values that its other keywords allow, if any do."""
+    values = constants(schema)
+    if values is None or len(values) > MAX_SCHEMA_WIDTH:
+        yield schema
+    elif schema.get("enum") != []:
+        fitting = [value for value in values if _fits(value, schema)]
+        if fitting:
+            yield schema if len(fitting) == len(values) else schema | {"enum": fitting}
 
 
-def _differ(first: Schema, second: Schema, ignored: tuple[str, ...] = ()) -> bool:
-    """Tells whether two mappings may have different values for a key. It does not look deep."""
-    pairs = ((first[key], second[key]) for key in first.keys() & second.keys() - set(ignored))
-    return any(isinstance(one, Mapping | list) or one != other for one, other in pairs)
+def _fits(value: Any, schema: Schema) -> bool:
+    """Tells whether a value has a schema's type, and is within its bounds or its lengths."""
+    kind = JSON_TYPES.get(type(value))
+    is_number = kind in ("integer", "number")
+    kinds = [kind, "number", "integer" if value % 1 == 0 else kind] if is_number else [kind]
+    if schema.get("type", kind) not in kinds:
+        return False
+    if not is_number and kind != "string":
+        return True
+    size, tests = (value, _BOUND_TESTS) if is_number else (len(value), _LENGTH_TESTS)
+    limited = (key for key in tests if type(schema.get(key)) in (int, float))
+    return all(tests[key](size, schema[key]) for key in limited)
 
 
 def resolve(reference: object, root: Schema) -> object:
@@ -112,13 +118,6 @@ def resolve(reference: object, root: Schema) -> object:
     if start != "#" or node is None:
         raise ValueError(f"the reference {reference[:100]!r} leads nowhere")
     return node
-
-
-def constants(schema: Schema) -> list[Any] | None:
-    """Returns all the values that one of `alternatives` allows, if it lists them."""
-    if "const" in schema:
-        return [schema["const"]]
-    return schema["enum"] if isinstance(schema.get("enum"), list) else None
 
 
 def types_of(key: str, root: Schema) -> set[str]:
