@@ -21,7 +21,8 @@ from triton.runtime import interpreter
 
 from support import fp8_products
 from support.interpreter import StrictInterpreter
-from warmfleet.workers.gpu import device
+from warmfleet.workers.gpu import checks, device
+from warmfleet.workers.runner.startup import Deviation
 from warmfleet.workers.start import build
 
 GIB = 1 << 30
@@ -251,6 +252,12 @@ def note_kernel_forms(monkeypatch):
 
     monkeypatch.setattr(kind, "run", noting)
     return forms
+
+
+def pass_start_checks(monkeypatch):
+    """Has a start's comparisons with plain torch pass without running."""
+    for name in ("kernel_deviation", "sampler_deviation", "graph_deviation"):
+        monkeypatch.setattr(checks, name, lambda *_: Deviation(0.0, 0.1))
 
 
 def pretend_gpu(monkeypatch, capability=(9, 0), free=8 * GIB, total=8 * GIB, peak=GIB // 4):

@@ -89,7 +89,7 @@ def test_every_way_to_a_prefix_gives_the_bits_of_computing_it(name, tmp_path):
 
 
 def test_the_last_token_of_a_wholly_cached_prompt_runs_again_with_the_same_bits():
-    """It writes its rows to the shared block once more. (V4 computes that block again.)"""
+    """It reads its own rows from the shared block. (V4 computes that block again.)"""
     driver = Driver(start(family_folder("glm-5")), speculation="off")
     (prompt,) = random_prompts(48)
     answers = [driver.generate(prompt, 3, logprobs=3) for _ in range(3)]

@@ -284,7 +284,8 @@ def test_a_worker_whose_weights_lack_the_fleets_head_has_its_blocks_with_that_pa
     assert answer.tokens == without_head(head).generate(prompt, 10).tokens
     runner.blocks.read(every_block, data, every_block)
     is_used = (data != 0x3C).any(1)
-    assert is_used.sum() > 3 and not data[is_used, -fleets.head_bytes :].any()
+    assert is_used.sum() == 4 * sum(group.width for group in fleets.groups)  # for 49 tokens
+    assert not data[is_used, -fleets.head_bytes :].any()
 
 
 def test_workers_with_different_heads_cannot_join_one_fleet(heads):

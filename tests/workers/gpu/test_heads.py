@@ -5,7 +5,7 @@ import functools
 import pytest
 
 from support.families import edit_tensors
-from support.gpu_doubles import HAS_GPU, pretend_gpu
+from support.gpu_doubles import HAS_GPU, pass_start_checks, pretend_gpu
 from support.heads import (
     Eagle,
     Mtp,
@@ -18,9 +18,7 @@ from support.heads import (
 )
 from support.stepping import random_prompts
 from warmfleet.models import open_checkpoint
-from warmfleet.workers.gpu import checks
 from warmfleet.workers.gpu.proof import Proof
-from warmfleet.workers.runner.startup import Deviation
 
 ON_GPU = {"device": "cuda", "max_model_len": 128}
 HEADS = {
@@ -61,8 +59,7 @@ def test_a_head_in_our_kernels_guesses_as_its_paper_does(tmp_path, monkeypatch, 
     if not HAS_GPU:  # The interpreter is too slow for the checks, which other tests run.
         cuda = pretend_gpu(monkeypatch)
         cuda.runs_kernels = False
-        for name in ("kernel_deviation", "sampler_deviation", "graph_deviation"):
-            monkeypatch.setattr(checks, name, lambda *_: Deviation(0.0, 0.1))
+        pass_start_checks(monkeypatch)
         monkeypatch.setattr(Proof, "find_inequality", lambda *_: None)
     driver = with_head(head, exact=exact, **ON_GPU)
     assert "Triton" in driver.runner.info.description

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from support.gpu_doubles import HAS_GPU, pretend_gpu
+from support.gpu_doubles import HAS_GPU, pass_start_checks, pretend_gpu
 from support.pooling import ENCODERS, assert_encodes_like_transformers, write_encoder, write_qwen3
 from support.stepping import small_options
 from support.wired import Heard, submission_of
@@ -12,8 +12,6 @@ from warmfleet.core.errors import ConfigError
 from warmfleet.core.options import EngineOptions
 from warmfleet.wire.generation import Pooling, Sampling
 from warmfleet.workers.engine.local import LocalBackend
-from warmfleet.workers.gpu import checks
-from warmfleet.workers.runner.startup import Deviation
 from warmfleet.workers.start.build import build_runner
 
 
@@ -27,8 +25,7 @@ def start_decoder(folder, pretended, monkeypatch):
     options = small_options(str(folder), device="cuda", dtype="float32")
     if pretended is None:
         return LocalBackend.start(options)
-    for name in ("kernel_deviation", "sampler_deviation", "graph_deviation"):
-        monkeypatch.setattr(checks, name, lambda *_: Deviation(0.0, 0.1))
+    pass_start_checks(monkeypatch)
     pretended.runs_kernels = False
     backend = LocalBackend.start(options)
     pretended.runs_kernels = True

@@ -5,7 +5,7 @@ import torch
 
 from support import flash_stand_in
 from support.families import family_folder, write_family, write_fp8
-from support.gpu_doubles import GIB, HAS_GPU, pretend_gpu
+from support.gpu_doubles import GIB, HAS_GPU, pass_start_checks, pretend_gpu
 from support.shapes import SHAPES, config_of
 from support.stepping import assert_like_transformers, generate, random_prompts, small_options
 from warmfleet.core.errors import ModelError, RunnerBrokenError
@@ -33,8 +33,7 @@ def pretend(monkeypatch):
     def set_up(*args, **kwargs):
         cuda = pretend_gpu(monkeypatch, *args, **kwargs)
         cuda.runs_kernels = False
-        for name in ("kernel_deviation", "sampler_deviation", "graph_deviation"):
-            monkeypatch.setattr(checks, name, lambda *_: RIGHT)
+        pass_start_checks(monkeypatch)
         return cuda
 
     return set_up
