@@ -105,7 +105,7 @@ def start(folder, speculation):
     sizes = {"max_model_len": 1024, "num_blocks": 2000, "device": "cpu"}
     options = EngineOptions(model=str(folder), speculation=speculation, **sizes, **ENGINE)
     runner = build_runner(options)
-    # A pool takes memory as it is first written, which a worker that has run for a while is past.
+    # A pool's pages are mapped at their first write. A worker that has run for a while has them.
     runner.blocks.in_host.fill(0)
     driver = TimedDriver(runner, speculation=speculation, **ENGINE)
     driver.run_batch([[1, 2, 3]], 24)

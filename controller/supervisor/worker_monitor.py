@@ -291,7 +291,7 @@ class WorkerMonitor(Monitor):
         await call(run.leader.start_serving, self.worker_id, self._epoch, num_updates)
         # Nothing is awaited between these two lines, so it gets each order in one way or the other.
         run.is_serving = True
-        self._shared.announce()
+        self._shared.announce()  # `_keep_meeting` waits for this.
         if past_forgets := self._shared.desired.record.forgets:
             await call(run.leader.forget_on_disk, past_forgets)
         # It gets no request before it knows the controller, so it will have every adapter by then.

@@ -149,6 +149,6 @@ def test_a_state_of_several_streams_is_spread_over_the_windows_columns(streams):
     model = block_layout(checkpoint.config, 16, 2)
     head = found(streams.folder).checkpoint.config
     of_layer = block_layout(head, 16, 2)
-    place = HeadLayout.after(model.block_bytes, model.groups, of_layer, head.state_size, 2)
+    place = HeadLayout.after(model.block_bytes, model.groups, of_layer, head.residual_size, 2)
     assert 1 < place.num_state_parts <= model.groups.tail_width
     assert place.num_state_parts * (place.state.stop - place.state.start) == 2 * 3 * HIDDEN

@@ -143,8 +143,8 @@ class ArgumentRules:
         closer = self._form.value_endings().closed
         following = f"{rules.spell(tags.gap)} {self._following(rest)}"
         # The reader takes a value for a literal only where it cannot be a raw string.
-        types = types_of(key, self._root)
-        if tags.prints_python and types and "string" not in types:
+        types = types_of(key, self._root) if tags.prints_python else set()
+        if types and "string" not in types:
             head = rules.spell(formats.NAME + tags.key_closer + tags.value_opener + tags.pad, key)
             return f"{head} {self._value(schema)} {rules.spell(closer)} {following}"
 

@@ -16,8 +16,9 @@ from warmfleet.api.limits import MAX_CALL_GRAMMAR_CHARS
 from warmfleet.chat import formats
 
 ANY_TEXT = "/(?s:.*)/"
-# This is "all but nothing". A barred text ends in it, so that llguidance sees at once that no more
-# text can help. With `ANY_TEXT` there, it would try each length up to a `maxLength`, and give up.
+# Any bytes at all, as the complement of a pattern that matches nothing. Where this follows a barred
+# marker, llguidance sees at once that no further text can help. With `ANY_TEXT` there, it would try
+# each length up to a `maxLength`, and give up.
 ANY_BYTES = r"(~/[^\s\S]/)"
 
 _REGEX_ESCAPES = {"/": r"\/", "\n": r"\n"}

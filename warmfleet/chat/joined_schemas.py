@@ -57,6 +57,7 @@ def constants(schema: Schema) -> list[Any] | None:
 
 
 def _common_types(first: object, second: object) -> object:
+    """Returns the `type` that both allow. An integer is also a number."""
     ours, theirs = (each if isinstance(each, list) else [each] for each in (first, second))
     _check_width("types", ours, theirs)
     common = [name for name in ours if name in theirs]
@@ -74,7 +75,9 @@ def _joined_values(outer: Schema, inner: Schema) -> Schema:
     _check_width("values", ours, theirs)
     allowed = {json.dumps(value, sort_keys=True) for value in theirs}
     common = [value for value in ours if json.dumps(value, sort_keys=True) in allowed]
-    return {"enum": common} | ({"const": common[0]} if len(common) == 1 else {})
+    if len(common) == 1:
+        return {"enum": common, "const": common[0]}
+    return {"enum": common}
 
 
 def _joined_keys(outer: Schema, inner: Schema) -> Schema:
@@ -86,7 +89,9 @@ def _joined_keys(outer: Schema, inner: Schema) -> Schema:
     result: dict[str, Any] = {}
     if our_rest is not True or their_rest is not True:
         result["additionalProperties"] = _both(our_rest, their_rest)
-    if (ours and (theirs or their_rest is not True)) or (theirs and our_rest is not True):
+    we_limit_keys = bool(ours) or our_rest is not True
+    they_limit_keys = bool(theirs) or their_rest is not True
+    if (ours and they_limit_keys) or (theirs and we_limit_keys):
         _check_width("properties", ours, theirs)
         result["properties"] = {
             key: _both(ours.get(key, our_rest), theirs.get(key, their_rest))

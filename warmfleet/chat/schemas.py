@@ -2,7 +2,7 @@
 
 import contextlib
 import operator
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 from urllib.parse import unquote
 
@@ -58,7 +58,8 @@ def alternatives(schema: object, root: Schema, max_steps: int = _MAX_STEPS) -> I
         if key is None and isinstance(merged.get("type"), list):
             key = "type"
         if key is None:
-            yield from _with_fitting_constants(merged)
+            if (fitted := _with_fitting_constants(merged)) is not None:
+                yield fitted
             continue
         value = merged.pop(key)
         if key == "$ref":
@@ -75,27 +76,33 @@ def alternatives(schema: object, root: Schema, max_steps: int = _MAX_STEPS) -> I
     raise ValueError("a schema has too many alternatives, or refers to itself")
 
 
-def _with_fitting_constants(schema: dict[str, Any]) -> Iterator[Schema]:
-    """Yields the schema with only the listed values that its other keywords allow, if any do."""
+def _with_fitting_constants(schema: dict[str, Any]) -> Schema | None:
+    """Drops the listed values that the schema's other keywords forbid. None if no value is left."""
     values = constants(schema)
     if values is None or len(values) > MAX_SCHEMA_WIDTH:
-        yield schema
-    elif schema.get("enum") != []:
-        fitting = [value for value in values if _fits(value, schema)]
-        if fitting:
-            yield schema if len(fitting) == len(values) else schema | {"enum": fitting}
+        return schema
+    if schema.get("enum") == []:  # `joined` found no common value, and may have left a `const`.
+        return None
+    fitting = [value for value in values if _fits(value, schema)]
+    if not fitting:
+        return None
+    return schema if len(fitting) == len(values) else schema | {"enum": fitting}
 
 
 def _fits(value: Any, schema: Schema) -> bool:
     """Tells whether a value has a schema's type, and is within its bounds or its lengths."""
     kind = JSON_TYPES.get(type(value))
-    is_number = kind in ("integer", "number")
-    kinds = [kind, "number", "integer" if value % 1 == 0 else kind] if is_number else [kind]
-    if schema.get("type", kind) not in kinds:
-        return False
-    if not is_number and kind != "string":
-        return True
-    size, tests = (value, _BOUND_TESTS) if is_number else (len(value), _LENGTH_TESTS)
+    wanted = schema.get("type", kind)
+    if kind in ("integer", "number"):
+        has_type = wanted == "number" or (wanted == "integer" and value % 1 == 0)
+        return has_type and _is_within(value, schema, _BOUND_TESTS)
+    if kind == "string":
+        return wanted == kind and _is_within(len(value), schema, _LENGTH_TESTS)
+    return bool(wanted == kind)
+
+
+def _is_within(size: float, schema: Schema, tests: Mapping[str, Callable[..., bool]]) -> bool:
+    """Tells whether a number or a length passes each of `tests` that the schema has a limit for."""
     limited = (key for key in tests if type(schema.get(key)) in (int, float))
     return all(tests[key](size, schema[key]) for key in limited)
 

@@ -349,7 +349,7 @@ class ModelConfig:
         return len(self.layers)
 
     @property
-    def state_size(self) -> int:
+    def residual_size(self) -> int:
         """The floats that the last layer leaves for a token, in all its residual streams."""
         return self.hidden_size * max(1, self.num_streams)
 

@@ -43,7 +43,7 @@ def estimate_rank(
 
     layer = estimate_rank(head.layer, num_ranks, block_size, kv_dtype, num_expert_holders)
     place = HeadLayout.after(
-        layout.block_bytes, layout.groups, layer.layout, head.layer.state_size, _ITEM_BYTES
+        layout.block_bytes, layout.groups, layer.layout, head.layer.residual_size, _ITEM_BYTES
     )
     return GpuEstimate(
         weight_bytes=weight_bytes + layer.weight_bytes + head.num_other_weights * _ITEM_BYTES,

@@ -72,7 +72,7 @@ class CpuHeadModel(CpuModel, HeadBuilder[Input]):
     def draft(self, plan: StepPlan, states: StateStore) -> None:
         """Runs a draft pass up to the logits."""
         rows = plan.sampling.rows
-        previous = np.empty((len(rows), self._config.state_size), np.float32)
+        previous = np.empty((len(rows), self._config.residual_size), np.float32)
         states.read_into(previous, plan)
         self._run(plan, previous, rows)
         self._outputs = self.compute_hidden_states(rows)
@@ -116,7 +116,8 @@ class CpuHeadModel(CpuModel, HeadBuilder[Input]):
         """Does nothing, since `_run` has filled the stream."""
 
     def _first_branch(self, x: Input) -> Floats:
-        return x.floats  # `_run` has filled the streams too.
+        """Returns the token's projection. `_run` has started the streams as the state's."""
+        return x.floats
 
     def pair(self) -> Input:
         self._pair = self._products.buffer("pair", 2 * self._config.hidden_size)

@@ -203,7 +203,7 @@ class CpuModel(Builder[Input]):
         return rms_normed(states, weights, self._config.norm_eps)
 
     def last_streams(self) -> Floats:
-        """Returns [wanted rows, streams * hidden], as the last layer of such a model left them."""
+        """Returns the residual streams after the last layer, [wanted rows, streams * hidden]."""
         config = self._config
         rows = self._computed["streams"][: self._num_wanted[0]]
         return streams_in(rows, config.num_streams, config.hidden_size).reshape(len(rows), -1)

@@ -111,7 +111,7 @@ class CpuRunner:
     ) -> PoolMemory:
         """Makes the store of a head's states, and returns the pool as its layer addresses it."""
         spec = info.spec
-        width = head.config.state_size
+        width = head.config.residual_size
         layout = pool_layout(head.config, spec.block_size, spec.kv_dtype)
         model_bytes = memory.shape[1] - spec.head_bytes
         place = HeadLayout.after(model_bytes, spec.groups, layout, width, item_bytes=4)

@@ -71,7 +71,7 @@ def working_bytes(config: ModelConfig, max_num_batched_tokens: int, num_threads:
 def head_working_bytes(head: HeadWeights, max_num_batched_tokens: int, num_threads: int) -> int:
     """Returns what a prediction head adds to `working_bytes`."""
     # Its inputs and each tapped stream are held a few times over, on their way to its layer.
-    token = (8 + 3 * len(head.taps)) * head.config.state_size
+    token = (8 + 3 * len(head.taps)) * head.config.residual_size
     of_layer = working_bytes(head.config, max_num_batched_tokens, num_threads)
     return of_layer + 4 * max_num_batched_tokens * token
 

@@ -67,7 +67,7 @@ def add_connection(
 
 
 def streams_in(rows: Floats, num_streams: int, hidden_size: int) -> Floats:
-    """Returns a view of the streams in some rows of that buffer, [tokens, streams, hidden]."""
+    """Returns a view, [tokens, streams, hidden], of rows of `add_connection`'s buffer."""
     width = round_up(hidden_size, LANES)
     padded = rows[:, : num_streams * width].reshape(len(rows), num_streams, width)
     return padded[:, :, :hidden_size]
@@ -78,7 +78,7 @@ def start_streams(rows: Floats, streams: Floats) -> None:
     num_tokens, count, hidden_size = streams.shape
     rows = rows[:num_tokens]
     streams_in(rows, count, hidden_size)[:] = streams
-    post = count * round_up(hidden_size, LANES) + count
+    post = count * round_up(hidden_size, LANES) + count  # past the streams and `pre`
     rows[:, post : post + count * (1 + count)] = adding_gates(count)
 
 

@@ -36,7 +36,7 @@ class _Collected(NamedTuple):
 
 
 def _must_clear_blocks(info: RunnerInfo, has_disk: bool) -> bool:
-    """Says whether what an earlier sequence left in a block could get anywhere.
+    """Says whether a block must be zeroed before use, lest an earlier sequence's bytes escape.
 
     Cache groups share one size of block, so most leave a part of theirs unwritten. No step reads
     that part. But in a file it would outlive a forget of the earlier sequence's owner. And a worker

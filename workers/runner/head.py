@@ -52,10 +52,10 @@ def with_head(
     """Adds a head's weights, its part of each block and its rings to what a rank needs."""
     if head is None:
         return needs
-    state_size = head.config.state_size
-    state_bytes = state_size * state_item_bytes
+    state_width = head.config.residual_size
+    state_bytes = state_width * state_item_bytes
     layout = HeadLayout.after(
-        needs.block_bytes, needs.groups, layout_of(head.config), state_size, state_item_bytes
+        needs.block_bytes, needs.groups, layout_of(head.config), state_width, state_item_bytes
     )
     return replace(
         needs,
@@ -72,9 +72,9 @@ class RowOperations(Protocol):
         """Returns the RMS norm with this weight."""
 
     def load_product(self, matrix: Matrix) -> RowFunction:
-        """Returns the product with this matrix, for at most a row for each stream of each token.
+        """Returns the product with this matrix. Its result is valid until it is called again.
 
-        Its result is valid until it is called again.
+        Its input has a row for each token, or with hyper-connections one for each residual stream.
         """
 
     def join(self, parts: Sequence[Rows]) -> Rows:
@@ -144,7 +144,7 @@ class StateStore:
         block_size: int,
         upload: Callable[..., Sequence[Rows]],
     ) -> None:
-        """Takes the pool's view of `layout.state`, and zeros, [rows, RING_STATES, state size]."""
+        """Takes the pool's view of `layout.state`, and zeros, [rows, RING_STATES, width]."""
         self._layout = layout
         self._block_states = block_states
         self._rings = ring
@@ -162,7 +162,8 @@ class StateStore:
 
         # A sequence may start from a block that another fills in this step, so those come first.
         ends = np.flatnonzero(plan.positions % size == size - 1)
-        self._move(self._in_parts(states), ends, self._block_states, self._blocks_of(plan, ends))
+        block_ids = self._written_blocks(plan, ends)
+        self._move(self._in_parts(states), ends, self._block_states, block_ids)
         (before,) = self._upload(np.arange(-1, len(states) - 1).clip(0))
         previous = states[before]
         self.read_into(previous, plan)
@@ -175,11 +176,13 @@ class StateStore:
         firsts = plan.query_starts[:-1]
         positions = plan.positions[firsts]
         blocks, offsets = np.divmod(positions, self._block_size)
+        # A wholly cached prompt runs its last token again, and no ring has the state before that.
+        # Its entry is then wrong, but its KV slot keeps that out of the shared block.
         within = np.flatnonzero(offsets)
         places = _ring_places(plan.head.rows[within], positions[within] - 1)
         self._move(self._ring, places, previous, firsts[within])
         after = np.flatnonzero((offsets == 0) & (blocks > 0))
-        block_ids = self._look_up(plan, after, blocks[after] - 1)
+        block_ids = self._listed_blocks(plan, after, blocks[after] - 1)
         self._move(self._block_states, block_ids, self._in_parts(previous), firsts[after])
         if not positions.all():  # Nothing attends to this entry, but its bytes must not vary.
             (rows,) = self._upload(firsts[positions == 0])
@@ -197,7 +200,7 @@ class StateStore:
         """Returns states as [tokens, parts, part size], which is a view of contiguous ones."""
         return states.reshape(len(states), self._layout.num_state_parts, -1)
 
-    def _blocks_of(self, plan: StepPlan, tokens: NDArray[Any]) -> NDArray[Any]:
+    def _written_blocks(self, plan: StepPlan, tokens: NDArray[Any]) -> NDArray[Any]:
         """Returns the blocks that some of a step's tokens write to, [tokens, parts]."""
         if not self._layout.is_in_window:
             return plan.kv_slots[tokens, None] // self._block_size
@@ -205,7 +208,7 @@ class StateStore:
         slots = plan.windows.kv_slots[: self._layout.num_state_parts, tokens]
         return np.ascontiguousarray(slots.T) // self._block_size
 
-    def _look_up(
+    def _listed_blocks(
         self, plan: StepPlan, sequences: NDArray[Any], indices: NDArray[Any]
     ) -> NDArray[Any]:
         """Returns one entry of each of some sequences' block tables, [sequences, parts]."""

@@ -134,7 +134,10 @@ class TorchHead:
     def __init__(
         self, kernels: PlainKernels, state: DeviceState, states: StateStore, max_tokens: int
     ) -> None:
-        """Also gives the target buffers for its states, and so must precede its graphs."""
+        """Also allocates the buffers in which the model leaves hidden states for the head.
+
+        A CUDA graph has their addresses built in, so call this before the model's are captured.
+        """
         assert isinstance(kernels.model, TorchHeadModel)
         self.model = kernels.model
         self.model.project = kernels.project
@@ -145,8 +148,8 @@ class TorchHead:
         shape = (max_tokens, target.config.hidden_size)
         target.taps = {layer: target.embedding.new_zeros(shape) for layer in self.model.taps_read}
         if self.model.config.num_streams:
-            # A step's are stored before a pass begins, so the two models can share the buffer.
-            shape = (max_tokens, target.config.state_size)
+            # `store` has used the model's streams before a draft pass writes the head's.
+            shape = (max_tokens, target.config.residual_size)
             target.last_streams = self.model.last_streams = target.embedding.new_zeros(shape)
 
     def store(self, plan: StepPlan, last_states: Callable[[], Tensor]) -> None:
@@ -165,7 +168,7 @@ class TorchHead:
     def draft(self, plan: StepPlan) -> "_DraftLaunch":
         """Queues a draft pass up to the logits."""
         model = self.model
-        previous = model.embedding.new_empty((len(plan.token_ids), model.config.state_size))
+        previous = model.embedding.new_empty((len(plan.token_ids), model.config.residual_size))
         self._states.read_into(previous, plan)
         stream = self._forward(plan, previous, only_stores=False)
         normed = model.final_norm(stream)

@@ -68,7 +68,7 @@ def _place_head(
 ) -> TorchHead:
     """Gives a prediction head its part of each block, and its rings."""
     head = kernels.model
-    width = head.config.state_size
+    width = head.config.residual_size
     block_size = info.spec.block_size
     model = state.layout
     place = HeadLayout.after(

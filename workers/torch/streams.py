@@ -78,11 +78,11 @@ def load_connection(loader: MixerLoader, connection: Connection) -> ConnectionLa
 
 def streams_in(rows: Tensor, config: ModelConfig) -> Tensor:
     """Returns a view of the streams in a connection's result, [tokens, streams * hidden]."""
-    return rows[:, config.hidden_size :][:, : config.state_size]
+    return rows[:, config.hidden_size :][:, : config.residual_size]
 
 
 def start_streams(streams: Tensor, gates: Tensor) -> Tensor:
-    """Returns rows like a connection's result, of [tokens, streams, hidden] and the same gates."""
-    unused_input = streams[:, 0]
+    """Packs `streams`, [tokens, streams, hidden], as if a connection had left them with `gates`."""
+    unused_input = streams[:, 0]  # A row begins with a branch's input, which no connection reads.
     parts = unused_input, streams.flatten(1), gates.expand(len(streams), -1)
     return torch.cat([part.float() for part in parts], 1)

@@ -16,7 +16,7 @@ from warmfleet.models.builder import (
     V,
 )
 from warmfleet.models.config import AttentionShape, LatentShape
-from warmfleet.models.families.routed import SigmoidRouted
+from warmfleet.models.families.routed import DeepseekMoe
 from warmfleet.models.keys import invalid, unsupported
 from warmfleet.models.matrix import Matrix
 from warmfleet.models.rope import pairs_apart, read_rope, yarn_score_factor
@@ -25,7 +25,7 @@ from warmfleet.models.weights import LayerWeights
 LATENT_EPS = 1e-6  # The norms of both latents ignore `rms_norm_eps`.
 
 
-class DeepseekV3(SigmoidRouted):
+class DeepseekV3(DeepseekMoe):
     """DeepSeek V3, V3.1 and R1, and Kimi K2 and K2.5's text model, which have the same layer.
 
     A token's keys and values, for all heads, are linear in one short *latent*. Only that is cached,

@@ -6,11 +6,11 @@ from typing import ClassVar
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 
 from warmfleet.models.builder import AttentionSpec, Builder, Normed, Term, V
-from warmfleet.models.families.routed import SigmoidRouted
+from warmfleet.models.families.routed import DeepseekMoe
 from warmfleet.models.weights import LayerWeights
 
 
-class Glm4Moe(SigmoidRouted):
+class Glm4Moe(DeepseekMoe):
     """GLM-4.5, GLM-4.5-Air, GLM-4.6 and GLM-4.7."""
 
     ARCHITECTURES: ClassVar = {"glm4_moe": "Glm4MoeForCausalLM"}

@@ -44,7 +44,7 @@ class SigmoidRouter(Family):
         )
 
 
-class SigmoidRouted(SigmoidRouter, Llama):
+class DeepseekMoe(SigmoidRouter, Llama):
     """A few dense layers, and then experts beside a shared one that every token takes."""
 
     LAYER_TYPES: ClassVar[tuple[str, ...]] = (FULL,)

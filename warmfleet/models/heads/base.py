@@ -56,13 +56,18 @@ class HeadBuilder(Builder[V]):
 
 
 class HeadLayout(NamedTuple):
-    """Says where a head's data is in a block: after all the model's, whose layout it leaves be.
+    """Says where a head's data is in a block. It follows the model's, which does not move.
 
-    For each block of tokens a head keeps its keys and values, and the last token's state. They lie
-    in the blocks of the model's cache group that is of its layer's kind. The window group has
-    several blocks for those tokens, one in each column. The keys are then in the first, and the
-    state is cut into equal parts for as many as it can be, since every block of the pool must grow
-    by what the fullest one needs.
+    For each block of tokens, a head keeps its keys and values and the last token's hidden state. A
+    head with full attention keeps both in the block of the model's full attention:
+
+        | model | head's KV | state |
+
+    A head with a sliding window uses the window group, which has one block in each of its columns.
+    All blocks of the pool have one size, so the state is split to keep what they grow by small:
+
+        column 0   | model | head's KV | first half of the state  |
+        column 1   | model | unused    | second half of the state |
     """
 
     start: int  # in bytes, of its keys and values
@@ -77,16 +82,17 @@ class HeadLayout(NamedTuple):
         model_bytes: int,
         model_groups: CacheGroups,
         head: BlockLayout,
-        state_size: int,
+        state_width: int,
         item_bytes: int,
     ) -> "HeadLayout":
         """Places a head's keys and values, and then its state, after the model's bytes."""
         is_in_window = not head.groups.has_full
         num_columns = model_groups.tail_width if is_in_window else 1
-        num_parts = max(n for n in range(1, num_columns + 1) if state_size % n == 0)
+        # Equal parts let one reshape stand for the split.
+        num_parts = max(n for n in range(1, num_columns + 1) if state_width % n == 0)
         start = _aligned(model_bytes)
         state_start = _aligned(start + head.block_bytes)
-        state = slice(state_start, state_start + state_size // num_parts * item_bytes)
+        state = slice(state_start, state_start + state_width // num_parts * item_bytes)
         return cls(start, state, num_parts, is_in_window, _aligned(state.stop) - model_bytes)
 
 

@@ -97,12 +97,14 @@ def missing_mtp_head(checkpoint: Checkpoint) -> PredictionHead | None:
 def planned_mtp_head(checkpoint: Checkpoint) -> PlannedHead | None:
     """Describes the checkpoint's head, going by the index of its weights or else by its config."""
     config = _mtp_config(checkpoint)
+    if config is None:
+        return None
     index = read_json(checkpoint.name, checkpoint.folder / WEIGHTS_INDEX)
     if index is None:
         has_head = names_mtp_head(checkpoint)
     else:
         has_head = any(map(_JOINER.search, index.get("weight_map", ())))
-    if config is None or not has_head:
+    if not has_head:
         return None
     # A checkpoint of 4 bits usually leaves its head in 16.
     is_fp8 = config.quantization is not None and config.quantization.method == "fp8"
